@@ -1,0 +1,55 @@
+"""Arrays that are prepared once and shared by every rank and every later launch."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from pytest_hwbench.errors import HwbenchError
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pytest-hwbench"
+
+
+def stamp(file: Path) -> tuple[str, int, int]:
+    status = file.stat()
+    return str(file.resolve()), status.st_size, status.st_mtime_ns
+
+
+def cached(name: str, key: object, prepare: Callable[[], Arrays]) -> Arrays:
+    """Memory-map what `prepare` returns, running it only for a new `repr(key)` or new code."""
+    digest = hashlib.sha256(repr(key).encode())
+    for module in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(module.read_bytes())
+    entry = cache_folder() / f"{name}-{digest.hexdigest()[:20]}"
+    try:
+        if not entry.exists():
+            _fill(entry, prepare)
+        return {file.stem: np.load(file, mmap_mode="r") for file in entry.glob("*.npy")}
+    except OSError as error:
+        raise HwbenchError(
+            f"can't use the cache in {entry.parent}: {error}; set XDG_CACHE_HOME to move it"
+        ) from error
+
+
+def _fill(entry: Path, prepare: Callable[[], Arrays]) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):
+        if entry.exists():
+            return
+        arrays = prepare()
+        draft = entry.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
+        draft.mkdir()
+        for name, array in arrays.items():
+            np.save(draft / f"{name}.npy", array)
+        draft.rename(entry)

@@ -1,0 +1,50 @@
+"""Which samples each step gets. The global batches are the same however many ranks share them."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from pytest_hwbench.case import Case
+from pytest_hwbench.errors import HwbenchError
+
+SYNTHETIC_BATCHES = 10
+
+Batch = dict[str, Tensor]
+T = TypeVar("T")
+
+
+def generator(case: Case, purpose: str, *numbers: int) -> np.random.Generator:
+    """A random stream that depends on the case's seed and these arguments, not on the rank."""
+    return np.random.default_rng([case.seed % 2**64, *purpose.encode(), *numbers])
+
+
+def rank_share(case: Case, global_batch: list[T]) -> list[T]:
+    return global_batch[case.rank * case.batch_size : (case.rank + 1) * case.batch_size]
+
+
+def shuffled(case: Case, count: int, *, unit: str, source: object) -> Iterator[list[int]]:
+    """Endless global batches of indices below `count`; each epoch drops its partial batch."""
+    size = case.global_batch_size
+    if count < size:
+        raise HwbenchError(
+            f"{source}: too little data: one global batch ({case.world_size} x {case.batch_size}) "
+            f"needs {size} {unit}, and there are {count}; add data or lower the batch size"
+        )
+    epochs = (generator(case, "order", epoch).permutation(count) for epoch in itertools.count())
+    starts = range(0, count - size + 1, size)
+    return (order[start : start + size].tolist() for order in epochs for start in starts)
+
+
+def prebuilt(case: Case, build: Callable[[list[int]], Batch]) -> Iterator[Batch]:
+    """Build a few batches from their global indices and cycle them, so that a step pays nothing."""
+    indices = np.arange(SYNTHETIC_BATCHES * case.global_batch_size).reshape(SYNTHETIC_BATCHES, -1)
+    return itertools.cycle([pinned(case, build(step)) for step in indices.tolist()])
+
+
+def pinned(case: Case, batch: Batch) -> Batch:
+    if case.backend != "cuda":
+        return batch
+    return {name: tensor.pin_memory() for name, tensor in batch.items()}
