@@ -1,0 +1,50 @@
+"""The pytest plugin's entry point.
+
+Every pytest run loads this, so it imports the rest only once there is a benchmark to run.
+"""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.plugin import matrix, options
+
+if TYPE_CHECKING:
+    from pytest_hwbench.plugin.fixture import Hwbench
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    from pytest_hwbench.plugin.session import SESSION, Session
+
+    matrix.register_marks(config)
+    try:
+        session = config.stash[SESSION] = Session(config, options.read_options(config))
+    except HwbenchError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.pluginmanager.register(session, "hwbench-session")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    matrix.parametrize(metafunc)
+
+
+@pytest.fixture
+def hwbench(request: pytest.FixtureRequest) -> "Hwbench":
+    """Benchmark a factory's training: `result = hwbench(factory, **arguments)`."""
+    from pytest_hwbench.plugin.fixture import Hwbench
+
+    return Hwbench(request.node, request.param)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    fixture = getattr(item, "funcargs", {}).get("hwbench")
+    if fixture is not None and not fixture.called:
+        pytest.fail("this benchmark measured nothing: call hwbench(factory)", pytrace=False)

@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: bench test lint type
+
+bench: .venv/installed
+	$(BIN)/pytest benchmarks -m headline $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest tests $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+
+type: .venv/installed
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[test,lint,type]'
+	touch $@

@@ -1,0 +1,67 @@
+"""Make baselines of a run's results, to accept an intended change without the hardware."""
+
+import argparse
+from pathlib import Path
+
+from pytest_hwbench.errors import HwbenchError, unknown
+from pytest_hwbench.records.baselines import BaselineStore
+from pytest_hwbench.records.files import read_record
+from pytest_hwbench.records.results import CaseResult, Results, is_named
+from pytest_hwbench.reports.wording import conditions, number
+from pytest_hwbench.verdict.interval import MIN_LAUNCHES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, metavar="RESULTS.json", help="from --hw-json")
+    parser.add_argument(
+        "-k",
+        dest="names",
+        action="append",
+        metavar="CASE",
+        help="a case's id, or a part of it; can repeat (default: every case)",
+    )
+    parser.add_argument("--reason", required=True, metavar="TEXT", help="kept in each baseline")
+    parser.add_argument("--baseline-dir", type=Path, default=Path("baselines"), metavar="DIR")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.reason.strip():
+        raise HwbenchError("--reason is empty: say why the change is intended")
+    cases = read_record(arguments.results, Results).cases
+    if arguments.names:
+        cases = list({c.id: c for name in arguments.names for c in _named(cases, name)}.values())
+    if not cases:
+        raise HwbenchError(f"{arguments.results} holds no cases")
+    if refused := [f"{case.id}: {fault}" for case in cases if (fault := _fault(case))]:
+        raise HwbenchError(
+            "\n  ".join(
+                ["nothing was written. Use -k to leave out what can't be accepted:", *refused]
+            )
+        )
+    store = BaselineStore(arguments.baseline_dir)
+    measurements = [case.measurement for case in cases if case.measurement]
+    previous = [store.load(measurement.key) for measurement in measurements]
+    for old, new in zip(previous, measurements, strict=True):
+        path = store.save(new, arguments.reason)
+        before = number(old.samples_per_second) if old else "no baseline"
+        print(
+            f"{new.key.id}: {before} -> {number(new.samples_per_second)} samples/s "
+            f"({conditions(new.key)})\n  wrote {path}"
+        )
+    return 0
+
+
+def _named(cases: list[CaseResult], name: str) -> list[CaseResult]:
+    found = [case for case in cases if is_named(case.id, name)]
+    found = found or [case for case in cases if name in case.id]
+    if not found:
+        raise unknown("case", name, [case.id for case in cases[:20]])
+    return found
+
+
+def _fault(case: CaseResult) -> str | None:
+    if case.error or case.measurement is None:
+        return "it failed: " + (case.error or "nothing was measured").partition("\n")[0]
+    if len(case.measurement.launches) < MIN_LAUNCHES:
+        return f"a baseline needs at least {MIN_LAUNCHES} launches"
+    return None

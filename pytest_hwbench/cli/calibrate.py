@@ -1,0 +1,61 @@
+"""Measure how often the gate errs on this machine, with unchanged and slowed copies of a case."""
+
+import argparse
+from pathlib import Path
+
+from pytest_hwbench import values
+from pytest_hwbench.cli.arguments import checked
+
+_DEFAULT_CASE = "benchmarks/test_gpt2.py::test_clm[cpu-fp32-ws1]"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    percentage = {"type": checked(values.fraction), "metavar": "PERCENT"}
+    parser.add_argument(
+        "pytest_arguments",
+        nargs="*",
+        default=[_DEFAULT_CASE],
+        metavar="CASE",
+        help="a case's id or, after --, pytest arguments that select one "
+        f"(default: {_DEFAULT_CASE})",
+    )
+    parser.add_argument("--mode", choices=["paired", "stored", "both"], default="both")
+    parser.add_argument(
+        "--trials",
+        type=checked(values.count),
+        default=30,
+        metavar="N",
+        help="unchanged runs, and as many slowed ones, in each mode (default: 30)",
+    )
+    parser.add_argument("--threshold", help="default: 2.5%% paired, 5%% stored", **percentage)  # type: ignore[arg-type]
+    parser.add_argument(
+        "--slowdown",
+        help="time added to a step (default: 5%% paired, 15%% stored)",
+        **percentage,  # type: ignore[arg-type]
+    )
+    parser.add_argument(
+        "--baseline-age",
+        type=checked(values.seconds),
+        default=600.0,
+        metavar="SECONDS",
+        help="how old a baseline must be before it is compared with (default: 600)",
+    )
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep every run's results there")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import tempfile
+
+    from pytest_hwbench.cli.trials import Experiment, Trials
+    from pytest_hwbench.reports.calibration import calibration_report
+
+    experiments = [
+        Experiment(mode, arguments.threshold or threshold, arguments.slowdown or slowdown)
+        for mode, threshold, slowdown in (("paired", 0.025, 0.05), ("stored", 0.05, 0.15))
+        if arguments.mode in (mode, "both")
+    ]
+    with tempfile.TemporaryDirectory(prefix="hwbench-calibrate-") as scratch:
+        trials = Trials(arguments.pytest_arguments, arguments.keep or Path(scratch))
+        for series in trials.run(experiments, arguments.trials, arguments.baseline_age):
+            print(f"\n{calibration_report(series)}\n", flush=True)
+    return 0

@@ -1,0 +1,111 @@
+"""Judge saved results, as the plugin would."""
+
+import argparse
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from pytest_hwbench import values
+from pytest_hwbench.cli.arguments import checked
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.records.baselines import Baseline, BaselineStore
+from pytest_hwbench.records.files import read_json, read_record, validate, write_record
+from pytest_hwbench.records.judgement import Policy
+from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.records.results import CaseResult, Comparison, Results, is_named
+from pytest_hwbench.reports.explanation import deserves_explaining, explain
+from pytest_hwbench.reports.terminal import results_table
+from pytest_hwbench.verdict import judge
+
+Lookup = Callable[[Measurement, Policy], Comparison]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "reference",
+        type=Path,
+        nargs="?",
+        metavar="A",
+        help="results, a baseline or a folder of baselines (default: what B was compared with)",
+    )
+    parser.add_argument("results", type=Path, metavar="B", help="the results to judge")
+    rules = parser.add_argument_group("rules", "Each defaults to what B's run used.")
+
+    def rule(name: str, **how: object) -> None:
+        rules.add_argument(f"--hw-{name}", f"--{name}", dest=name.replace("-", "_"), **how)  # type: ignore[arg-type]
+
+    for name in ("threshold", "memory-threshold", "max-slowdown"):
+        rule(name, type=checked(values.fraction), metavar="PERCENT")
+    rule("profile", choices=["pr", "nightly"])
+    rule("fail-inconclusive", action="store_true")
+    rule("allow-no-baseline", action="store_true")
+    rule("accept", action="append", default=[], metavar="CASE", help="waive a paired failure")
+    parser.add_argument("--hw-json", "--json", type=Path, metavar="PATH", help="write the verdicts")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    results = read_record(arguments.results, Results)
+    lookup = _lookup(arguments.reference) if arguments.reference else None
+    cases = [_judge(case, lookup, arguments) for case in results.cases]
+    errors = [error for error in results.errors if error != judge.NOTHING_COMPARED]
+    if not errors and judge.compared_nothing(cases):
+        errors.append(judge.NOTHING_COMPARED)
+    if cases:
+        print(results_table(cases))
+    for case in filter(deserves_explaining, cases):
+        accept = ["hwbench", "accept", str(arguments.results), "-k", case.id, "--reason"]
+        print(f"\n{explain(case, f'{shlex.join(accept)} TEXT')}")
+    for error in errors:
+        print(f"hwbench: ERROR: {error}")
+    if arguments.hw_json:
+        write_record(
+            arguments.hw_json, results.model_copy(update={"cases": cases, "errors": errors})
+        )
+    return 1 if any(case.outcome == "failed" for case in cases) else 4 if errors else 0
+
+
+def _judge(case: CaseResult, lookup: Lookup | None, arguments: argparse.Namespace) -> CaseResult:
+    measurement, before = case.measurement, case.comparison
+    if measurement is None or case.error:
+        return case.model_copy(update={"verdict": "regressed"}) if case.diverged else case
+    paired = lookup is None and before is not None and before.method != "stored"
+    named = any(is_named(case.id, name) for name in arguments.accept)
+    given = {name: value for name in Policy.model_fields if (value := vars(arguments).get(name))}
+    policy = case.policy.model_copy(
+        update=given | {"waived": paired and (named or case.policy.waived)}
+    )
+    if lookup:
+        comparison = lookup(measurement, policy)
+    elif before is None:
+        raise HwbenchError(
+            f"{arguments.results} is not from a comparing run: name what to compare it with, "
+            "as in `hwbench compare A B`"
+        )
+    elif before.reference:
+        comparison = judge.compare(
+            before.reference, measurement, policy, before.method, before.against
+        )
+    else:
+        comparison = before
+    return judge.conclude(measurement, comparison, policy)
+
+
+def _lookup(path: Path) -> Lookup:
+    if path.is_dir():
+        store = BaselineStore(path)
+        return lambda measurement, policy: judge.compare_stored(
+            store.load(measurement.key), measurement, policy, store.keys_of(measurement.key.id)
+        )
+    content = read_json(path)
+    if isinstance(content, dict) and "measurement" in content:
+        found = [validate(path, content, Baseline).measurement]
+    else:
+        cases = validate(path, content, Results).cases
+        found = [case.measurement for case in cases if case.measurement and not case.error]
+    stored = {measurement.key: measurement for measurement in found}
+    return lambda measurement, policy: judge.compare_stored(
+        stored.get(measurement.key),
+        measurement,
+        policy,
+        [key for key in stored if key.id == measurement.key.id],
+    )

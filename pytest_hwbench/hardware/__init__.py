@@ -1,0 +1,1 @@
+"""What hardware is here, and who is using it."""

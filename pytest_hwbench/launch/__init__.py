@@ -1,0 +1,1 @@
+"""Starting, pacing and ending workers."""

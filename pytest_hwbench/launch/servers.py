@@ -1,0 +1,129 @@
+"""The pytest process's handle on fork servers."""
+
+import json
+import socket
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.launch.side import Side
+from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, Job
+
+_IMPORT_TIMEOUT_SECONDS = 600
+_EXIT_TIMEOUT_SECONDS = 90
+
+# With glibc's moving thresholds, each process settles on its own rate of page faults.
+_STEADY_MALLOC = {
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "MALLOC_MMAP_THRESHOLD_": "33554432",
+    "MALLOC_TOP_PAD_": "268435456",
+}
+
+
+class ForkServer:
+    """Starts importing at once; the first launch waits for it to finish."""
+
+    def __init__(self, side: Side) -> None:
+        self.identity = _identity(side)
+        self._python = side.site.python
+        self._ready = False
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        factory = json.dumps(side.job.factory and asdict(side.job.factory))
+        with theirs:
+            self._process = subprocess.Popen(
+                side.site.command("pytest_hwbench.worker.server", str(theirs.fileno()), factory),
+                cwd=side.site.cwd,
+                env=_environ(side),
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches pytest alone, which then cleans up.
+            )
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self) -> None:
+        if self._ready:
+            return
+        self._connection.settimeout(_IMPORT_TIMEOUT_SECONDS)
+        with suppress(OSError):
+            self._ready = bool(self._connection.recv(16))
+        if not self._ready:
+            self._process.kill()
+            self._process.wait()
+            self._output.seek(0)
+            output = self._output.read().decode(errors="replace").strip()[-4000:]
+            cure = ""
+            if output.endswith("No module named 'torch'"):
+                cure = "\nInstall torch there; pytest-hwbench's `torch` extra brings it."
+            raise HwbenchError(f"{self._python} could not start a worker:\n{output}{cure}")
+
+    def fork(self, job: Job, descriptors: list[int]) -> None:
+        self.wait_until_ready()
+        request = job.to_json().encode()
+        if len(request) > MAX_JOB_BYTES:
+            raise HwbenchError(f"a factory's arguments are limited to {MAX_JOB_BYTES >> 10} KiB")
+        try:
+            socket.send_fds(self._connection, [request], descriptors)
+        except OSError as error:
+            raise HwbenchError(f"the fork server is gone: {error}") from error
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._ready:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_TIMEOUT_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        self._output.close()
+
+
+class ServerPool:
+    """One server a side, kept for as long as the following cases would preload the same."""
+
+    def __init__(self) -> None:
+        self._servers: dict[str | None, ForkServer] = {}
+
+    def server_for(self, side: Side) -> ForkServer:
+        server = self._servers.get(side.label)
+        if server and server.running and server.identity == _identity(side):
+            return server
+        if server:
+            server.close()
+        self._servers[side.label] = ForkServer(side)
+        return self._servers[side.label]
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+
+def _identity(side: Side) -> object:
+    return side.site, side.job.factory, side.job.threads
+
+
+def _environ(side: Side) -> dict[str, str]:
+    given = side.site.environ
+    cache = Path(given.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pytest-hwbench")
+    defaults = {
+        **_STEADY_MALLOC,
+        "PYTHONHASHSEED": "0",
+        "TOKENIZERS_PARALLELISM": "false",
+        # Inductor's default is under TMPDIR, which each launch gets afresh.
+        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+    }
+    threads = str(side.job.threads)
+    required = {
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+        # Lets a library ask whether there is a GPU without spoiling later forks.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+    return defaults | given | required

@@ -1,0 +1,91 @@
+"""One side of a comparison: which code runs, on which interpreter, with which job."""
+
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pytest_hwbench
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.worker import boot
+from pytest_hwbench.worker.protocol import Factory, Job
+
+# A benchmark file imports pytest, which another interpreter need not have. All are pure Python.
+_PYTEST_PACKAGES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where a side's processes run, and how they find its code."""
+
+    python: str
+    cwd: str
+    environ: dict[str, str]
+    path: list[str]
+    package_parent: str
+    """The folder that holds this side's pytest_hwbench."""
+    moved: list[str] | None = None
+    """The user's tree and the checkout that stands in for it."""
+
+    @classmethod
+    def here(cls) -> "Site":
+        return cls(
+            python=sys.executable,
+            cwd=str(Path.cwd()),
+            environ={k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"},
+            path=[entry for entry in sys.path if not boot.is_installed(entry)],
+            package_parent=str(Path(pytest_hwbench.__file__).parent.parent),
+        )
+
+    def command(self, module: str, *arguments: str, pin: bool = True) -> list[str]:
+        """The command that runs a module here. `pin` fixes which pytest_hwbench it imports."""
+        imports = {
+            "path": self.path,
+            "pinned": {"pytest_hwbench": self.package_parent} if pin else {},
+            "borrowed": _folders(_PYTEST_PACKAGES),
+            "moved": self.moved,
+        }
+        return [self.python, "-u", "-P", boot.__file__, json.dumps(imports), module, *arguments]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    site: Site
+    job: Job
+    label: str | None = None
+    """What messages call the other side. The code under test has no label."""
+
+
+def locate(function: Callable[..., Any]) -> Factory:
+    """Name a factory so that a worker can import it, or say why that can't be done."""
+    name = getattr(function, "__qualname__", None)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    if not callable(function) or not name or not module or not file:
+        reason = f"{function!r} is not a function defined in a file"
+    elif "<lambda>" in name:
+        reason = "a lambda has no name"
+    elif "<locals>" in name:
+        reason = f"{name} is a closure, and what it captured can't travel with its name"
+    elif inspect.ismethod(function) or getattr(module, name, None) is not function:
+        reason = f"{name} is not at the top level of {module.__name__}"
+    else:
+        return Factory(module=module.__name__, name=name, file=str(Path(file).absolute()))
+    raise HwbenchError(
+        f"a factory is sent to the workers by name, and {reason}. Define it at module level, "
+        "and pass its values as arguments: hwbench(factory, width=512)"
+    )
+
+
+def _folders(packages: tuple[str, ...]) -> dict[str, str]:
+    specs = filter(None, map(find_spec, packages))
+    return {
+        spec.name: str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])
+        for spec in specs
+        if spec.origin
+    }

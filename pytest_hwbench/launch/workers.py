@@ -1,0 +1,201 @@
+"""The pytest process's handle on one launch's processes."""
+
+import json
+import os
+import selectors
+import signal
+import socket
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.launch.servers import ForkServer
+from pytest_hwbench.worker import processes
+from pytest_hwbench.worker.protocol import Job
+
+PREPARATION_TIMEOUT_SECONDS = 3600
+"""The longest wait for a compilation, or for real data to be fetched and prepared."""
+
+_OUTPUT_BYTES = 6000
+_OUTPUT, _KEEPER = -2, -1
+
+Message = dict[str, Any]
+
+
+class WorkerError(HwbenchError):
+    def __init__(self, message: str, *, crowded: bool = False) -> None:
+        super().__init__(message)
+        self.crowded = crowded
+        """Whether it might have worked with the device to itself."""
+
+
+class Workers:
+    def __init__(self, server: ForkServer, job: Job, name: str) -> None:
+        """Start a launch. `name` is what errors call its workers."""
+        self.compilations = 0
+        self._name = name
+        self._world_size = job.case.world_size
+        self._keeper: int | None = None
+        self._paused: set[int] = set()
+        self._output = b""
+        self._compiling: set[int] = set()
+        self._errors: list[tuple[int, Message]] = []
+        self._exit: Message | None = None
+        self._replies: list[deque[Message]] = [deque() for _ in range(self._world_size)]
+        self._selector = selectors.DefaultSelector()
+        self._ranks: list[socket.socket] = []
+        # A pipe for the output, since /dev/stdout can't be opened on a socket.
+        output, their_output = os.pipe()
+        self._selector.register(os.fdopen(output, "rb", 0), selectors.EVENT_READ, (_OUTPUT, None))
+        descriptors = [their_output]
+        try:
+            for source in range(_KEEPER, self._world_size):
+                ours, theirs = socket.socketpair()
+                descriptors.append(theirs.detach())
+                self._selector.register(ours, selectors.EVENT_READ, (source, bytearray()))
+                if source != _KEEPER:
+                    self._ranks.append(ours)
+            server.fork(job, descriptors)
+        except BaseException:
+            self._close_streams()
+            raise
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def take_turn(self, steps: int, timeout: float) -> list[Message]:
+        """Wake the workers, have every rank take some steps, and put them back to rest."""
+        processes.send(self._paused, signal.SIGCONT)
+        self._paused = set()
+        for rank in self._ranks:
+            with suppress(OSError):  # The keeper says why a rank is gone.
+                rank.sendall(json.dumps({"steps": steps}).encode() + b"\n")
+        return self.collect(timeout)
+
+    def collect(self, timeout: float) -> list[Message]:
+        """Wait for every rank's next answer, then pause the workers."""
+        remaining, compile_time = timeout, float(PREPARATION_TIMEOUT_SECONDS)
+        while not all(self._replies):
+            if self._errors or self._exit:
+                raise self._failure()
+            if remaining <= 0 or compile_time <= 0:
+                raise self._hang(timeout if remaining <= 0 else PREPARATION_TIMEOUT_SECONDS)
+            compiling, start = bool(self._compiling), time.monotonic()
+            self._read(compile_time if compiling else remaining)
+            if compiling:
+                compile_time -= time.monotonic() - start
+            else:
+                remaining -= time.monotonic() - start
+        self._pause()
+        return [replies.popleft() for replies in self._replies]
+
+    def close(self) -> None:
+        """End every process of the launch."""
+        deadline = time.monotonic() + 10
+        while self._keeper is None and not self._exit and time.monotonic() < deadline:
+            self._read(0.1)
+        if self._keeper is not None:
+            # Stopped, so that torchrun's agent doesn't react; alive, so that it adopts orphans.
+            processes.send([self._keeper], signal.SIGSTOP)
+            processes.end_descendants(self._keeper)
+            processes.send([self._keeper], signal.SIGKILL)
+        self._close_streams()
+
+    def _close_streams(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        for rank in self._ranks:
+            rank.close()
+        self._selector.close()
+
+    def _pause(self) -> None:
+        """Stop the whole tree: resting threads would spin, and loaders would work ahead."""
+        while self._keeper is None:
+            if self._exit:
+                raise self._failure()
+            self._read(1)
+        while running := ({self._keeper} | processes.descendants(self._keeper)) - self._paused:
+            processes.send(running, signal.SIGSTOP)
+            self._paused |= running
+
+    def _read(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            source, pending = key.data
+            try:
+                chunk = os.read(key.fd, 2**16)
+            except ConnectionError:
+                chunk = b""
+            if not chunk:
+                self._selector.unregister(key.fileobj).fileobj.close()  # type: ignore[union-attr]
+                if source == _KEEPER:
+                    self._keeper = None
+                    self._exit = self._exit or {"rank": 0, "code": None}
+            elif source == _OUTPUT:
+                self._output = (self._output + chunk)[-_OUTPUT_BYTES:]
+            else:
+                *lines, pending[:] = (pending + chunk).split(b"\n")
+                for line in lines:
+                    self._receive(source, json.loads(line))
+
+    def _receive(self, source: int, message: Message) -> None:
+        match message["kind"]:
+            case "started":
+                self._keeper = message["pid"]
+            case "exited":
+                self._exit = message
+            case "error":
+                self._errors.append((source, message))
+            case "compiling" if message["active"]:
+                self._compiling.add(source)
+                self.compilations += 1
+            case "compiling":
+                self._compiling.discard(source)
+            case _:
+                self._replies[source].append(message)
+
+    def _drain(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (remaining := deadline - time.monotonic()) > 0:
+            self._read(remaining)
+
+    def _failure(self) -> WorkerError:
+        # When a rank dies, the others complain of it before the keeper can report the death.
+        self._drain(1.0 if self._world_size > 1 and not self._exit else 0.05)
+        if self._exit:
+            who = self._who([self._exit["rank"]])
+            return WorkerError(self._with_output(f"{who} {_ending(self._exit['code'])}"))
+        rank, error = self._errors[0]
+        how = "ran out of room on its device" if error["crowded"] else "failed"
+        message = f"{self._who([rank])} {how}: {error['message']}"
+        return WorkerError(self._with_output(message), crowded=error["crowded"])
+
+    def _hang(self, timeout: float) -> WorkerError:
+        silent = [rank for rank, replies in enumerate(self._replies) if not replies]
+        if self._keeper is not None:  # Each rank prints its stack on this signal.
+            processes.send(processes.descendants(self._keeper), signal.SIGUSR1)
+        self._drain(0.3)
+        return WorkerError(
+            self._with_output(
+                f"{self._who(silent)} hung: no step ended in {timeout:.3g} s (see --hw-timeout)"
+            )
+        )
+
+    def _who(self, ranks: list[int]) -> str:
+        if self._world_size == 1:
+            return self._name
+        return f"{self._name} (rank {', '.join(map(str, ranks))})"
+
+    def _with_output(self, message: str) -> str:
+        output = self._output.decode(errors="replace").strip()
+        return f"{message}\n--- its last output ---\n{output}" if output else message
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "lost its launcher"
+    if code >= 0:
+        return f"exited with status {code} before its steps were over"
+    hint = ", as happens when the host runs out of memory" if code == -signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,0 +1,68 @@
+"""Showing results in pytest-benchmark's table and JSON.
+
+pytest-benchmark has no hook that adds samples, so this relies on its internals. All such use is
+here, and tests/plugin/test_benchmark_adapter.py holds it to them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_hwbench.records.measurement import Measurement
+
+
+@contextmanager
+def seen_as_benchmarks(items: list[Any], config: pytest.Config) -> Iterator[None]:
+    """`--benchmark-only` and `--benchmark-skip` look for a fixture named `benchmark`."""
+    if not any(config.getoption(name, False) for name in ("benchmark_only", "benchmark_skip")):
+        yield
+        return
+    names = [item.fixturenames for item in items]
+    for item in items:
+        item.fixturenames = [*item.fixturenames, "benchmark"]
+    try:
+        yield
+    finally:
+        for item, own in zip(items, names, strict=True):
+            item.fixturenames = own
+
+
+def add(
+    config: pytest.Config, nodeid: str, measurement: "Measurement", verdict: str | None
+) -> None:
+    """Add a benchmark whose rounds are the timed steps."""
+    session = config.pluginmanager.get_plugin("pytest-benchmark")
+    if session is None or config.getoption("benchmark_disable"):
+        return
+    from pytest_benchmark.stats import Metadata
+
+    key = measurement.key
+    name = key.id.partition("::")[2]
+    fixture = SimpleNamespace(
+        name=name,
+        fullname=nodeid,
+        group=f"seconds a step, {key.scale} scale, {key.data} data",
+        param=name.partition("[")[2].removesuffix("]"),
+        params=measurement.settings.model_dump(),
+        extra_info={
+            "samples_per_second": measurement.samples_per_second,
+            "tokens_per_second": measurement.tokens_per_second,
+            "mfu": measurement.mfu,
+            "peak_memory_bytes": measurement.peak_memory_bytes,
+            "seconds_to_first_step": measurement.seconds_to_first_step,
+            "scale": key.scale,
+            "data": key.data,
+            "verdict": verdict,
+        },
+        cprofile_stats=None,
+        has_error=False,
+    )
+    benchmark = Metadata(fixture, iterations=1, options={})
+    for launch in measurement.launches:
+        for seconds in launch.step_seconds:
+            benchmark.update(seconds)
+    session.benchmarks.append(benchmark)

@@ -1,0 +1,249 @@
+"""Command-line options, each of which can also be set in pytest's ini section."""
+
+import os
+import re
+import shutil
+from argparse import SUPPRESS
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+
+from pytest_hwbench import values
+from pytest_hwbench.case import DEVICE_BACKENDS, Scale
+from pytest_hwbench.errors import HwbenchError, unknown
+
+
+def _requirement(value: str) -> tuple[int, str]:
+    match = re.fullmatch(r"(?:([1-9]\d{0,5})x)?(.*)", value.strip().lower(), re.DOTALL)
+    number, device = match.groups("1") if match else ("1", value)
+    if device not in DEVICE_BACKENDS:
+        raise unknown("device", device, DEVICE_BACKENDS)
+    return int(number), device
+
+
+def _option(
+    flag: str,
+    metavar: str | None,
+    description: str,
+    parse: Callable[[str], Any] = str,
+    default: Any = None,
+) -> Any:
+    """A field of Options. With no metavar it is a switch; with a tuple default it can repeat."""
+    metadata = {"flag": flag, "metavar": metavar, "help": description, "parse": parse}
+    return field(default=default if metavar else False, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    root: Path
+    """The project's folder, which case ids and the default baseline folder start from."""
+    save_baseline: bool = _option("--save-baseline", None, "record each passing case's baseline")
+    compare_baseline: bool = _option(
+        "--compare-baseline", None, "fail on a regression against the stored baselines"
+    )
+    compare_ref: str | None = _option(
+        "--compare-ref", "REF", "fail on a regression against a git ref, run side by side"
+    )
+    compare_python: str | None = _option(
+        "--compare-python", "PATH", "fail on a regression against another interpreter's stack"
+    )
+    baseline_dir: Path = _option(
+        "--baseline-dir", "DIR", "where baselines are kept (default: baselines)", Path
+    )
+    threshold: float | None = _option(
+        "--hw-threshold", "PERCENT", "the slowdown that fails (default: 5%)", values.fraction
+    )
+    memory_threshold: float | None = _option(
+        "--hw-memory-threshold",
+        "PERCENT",
+        "the growth in peak memory that fails (default: 10%)",
+        values.fraction,
+    )
+    max_slowdown: float | None = _option(
+        "--hw-max-slowdown",
+        "PERCENT",
+        "the slowdown that neither a slower machine nor noise excuses (default: 25%)",
+        values.fraction,
+    )
+    profile: Literal["pr", "nightly"] | None = _option(
+        "--hw-profile",
+        "pr|nightly",
+        "whether machine-slower warns (pr, the default) or fails (nightly)",
+        values.one_of("profile", "pr", "nightly"),
+    )
+    fail_inconclusive: bool = _option("--hw-fail-inconclusive", None, "fail an inconclusive case")
+    allow_no_baseline: bool = _option(
+        "--hw-allow-no-baseline", None, "only warn about a case that has no baseline"
+    )
+    accept: tuple[str, ...] = _option(
+        "--hw-accept", "CASE", "waive a case's failure in a paired run; can repeat", default=()
+    )
+    budget: float | None = _option(
+        "--hw-budget",
+        "SECONDS",
+        "a case's time for reaching a verdict (default: 120 at small scale, 900 at full)",
+        values.seconds,
+    )
+    timeout: float = _option(
+        "--hw-timeout",
+        "SECONDS",
+        "the longest wait for a step, compilation aside (default: 300)",
+        values.seconds,
+        300.0,
+    )
+    require: tuple[tuple[int, str], ...] = _option(
+        "--hw-require", "8xv100", "fail if the machine has less; can repeat", _requirement, ()
+    )
+    json: Path | None = _option("--hw-json", "PATH", "write the results as JSON", Path)
+    scale: Scale | None = _option(
+        "--hw-scale",
+        "small|full",
+        "the models' size (default: small on a CPU, full elsewhere)",
+        values.one_of("scale", "small", "full"),
+    )
+    data: str = _option(
+        "--hw-data", "synthetic|hub|DIR", "the data (default: synthetic)", default="synthetic"
+    )
+    batch_size: int | None = _option(
+        "--hw-batch-size", "N", "samples a rank, in place of the marker's", values.count
+    )
+    launches: int | None = _option(
+        "--hw-launches",
+        "N",
+        "take exactly this many launches (default: 5, 10 for a baseline, or until a verdict)",
+        values.count,
+    )
+    steps: int | None = _option(
+        "--hw-steps", "N", "timed steps a launch (default: by the step time)", values.count
+    )
+    threads: int = _option(
+        "--hw-threads", "N", "torch threads, and CPU cores, a rank (default: 1)", values.count, 1
+    )
+    whole_launches: bool = _option(
+        "--hw-whole-launches", None, "keep only one launch on the devices at a time"
+    )
+    # For `hwbench calibrate`, and for the pytest that describes the other ref's side.
+    added_work: int = _option("--hw-added-work", "N", SUPPRESS, values.count, 0)
+    describe_to: int | None = _option("--hw-describe-to", "FD", SUPPRESS, values.count)
+    describe_case: str | None = _option("--hw-describe-case", "NAME", SUPPRESS)
+
+    @property
+    def paired(self) -> bool:
+        return bool(self.compare_ref or self.compare_python)
+
+    @property
+    def comparing(self) -> bool:
+        return self.compare_baseline or self.paired
+
+
+_FIELDS = [spec for spec in fields(Options) if spec.metadata]
+
+
+def _name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hwbench", "training benchmarks")
+    for spec in _FIELDS:
+        flag, metavar, text = (spec.metadata[key] for key in ("flag", "metavar", "help"))
+        repeats = spec.default == ()
+        how = {"action": "append" if repeats else "store", "metavar": metavar}
+        group.addoption(
+            flag,
+            default=None,
+            help=text.replace("%", "%%") if text != SUPPRESS else text,
+            **(how if metavar else {"action": "store_true"}),
+        )
+        if text != SUPPRESS:
+            kind: Any = "linelist" if repeats else "string" if metavar else "bool"
+            parser.addini(_name(flag), f"default for {flag}", kind, None)
+
+
+def read_options(config: pytest.Config) -> Options:
+    root = _project_root(config)
+    found: dict[str, Any] = {"baseline_dir": root / "baselines"}
+    for spec in _FIELDS:
+        flag, parse = spec.metadata["flag"], spec.metadata["parse"]
+        value, base = config.getoption(_name(flag)), config.invocation_params.dir
+        if value is None and spec.metadata["help"] != SUPPRESS:
+            value, base = (
+                _ini(config, _name(flag)),
+                config.inipath.parent if config.inipath else root,
+            )
+        if value is None or value is False:
+            continue
+        try:
+            if value == "":
+                raise HwbenchError("the value is empty")
+            if isinstance(value, list):
+                found[spec.name] = tuple(map(parse, value))
+            else:
+                found[spec.name] = value is True or _anchored(spec.name, parse(value), base)
+        except HwbenchError as error:
+            raise HwbenchError(f"{flag}: {error}") from None
+    options = Options(root=root, **found)
+    if options.describe_to is None:
+        _check_modes(options)
+    return options
+
+
+def _ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(name)
+    except (TypeError, ValueError) as error:
+        raise HwbenchError(str(error)) from None
+
+
+def _anchored(name: str, value: Any, base: Path) -> Any:
+    """Make a path absolute, and check what it must point to."""
+    if isinstance(value, Path):
+        path = base / value.expanduser()
+        if path.exists() and path.is_dir() != (name == "baseline_dir"):
+            raise HwbenchError(f"{path} is {'a' if path.is_dir() else 'not a'} folder")
+        return path
+    if name == "data" and value not in ("synthetic", "hub"):
+        folder = base / Path(value).expanduser()
+        if not folder.is_dir():
+            raise HwbenchError(f"{value!r} is not synthetic, hub or a folder")
+        return os.path.normpath(folder)
+    if name == "compare_python":
+        # Not resolved: a virtual environment's interpreter is a link to one outside it.
+        found = shutil.which(base / Path(value).expanduser() if "/" in value else value)
+        if found is None:
+            raise HwbenchError(f"{value!r} is not a program that can be run")
+        return str(found)
+    return value
+
+
+def _check_modes(options: Options) -> None:
+    modes = ("save_baseline", "compare_baseline", "compare_ref", "compare_python")
+    chosen = [f"--{mode.replace('_', '-')}" for mode in modes if getattr(options, mode)]
+    if len(chosen) > 1:
+        raise HwbenchError(
+            f"{' and '.join(chosen)} can't be combined. To make baselines of a comparing run, "
+            "give it --hw-json and pass that file to `hwbench accept`"
+        )
+    if options.accept and options.compare_baseline:
+        raise HwbenchError(
+            "--hw-accept waives failures of --compare-ref and --compare-python. "
+            "To accept a change against stored baselines, use `hwbench accept`"
+        )
+    if options.launches and options.launches < 3 and chosen:
+        raise HwbenchError(f"{chosen[0]} needs --hw-launches of 3 or more")
+    if options.launches and options.launches > 40:
+        raise HwbenchError("--hw-launches is limited to 40")
+
+
+def _project_root(config: pytest.Config) -> Path:
+    """pytest's rootdir, less its habit of counting an option's value among the test paths."""
+    start = config.invocation_params.dir
+    given = [Path(os.path.normpath(start / arg.partition("::")[0])) for arg in config.args]
+    folders = [path.parent if path.is_file() else path for path in given] or [start]
+    common = Path(os.path.commonpath(folders))
+    if config.getoption("rootdir") or (config.inipath and common.is_relative_to(config.rootpath)):
+        return config.rootpath
+    return start if common.is_relative_to(start) else common

@@ -1,0 +1,1 @@
+"""The versioned JSON formats, and the files that hold them."""

@@ -1,0 +1,77 @@
+"""The baseline store: `<hardware>/<case>.json`, one file a case."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.records.files import read_record, write_record
+from pytest_hwbench.records.measurement import Key, Measurement, Record
+
+
+class Baseline(Record):
+    format: Literal[1]
+    summary: str
+    """For the reader of a diff. Comparisons use the raw times."""
+    reason: str | None = None
+    measurement: Measurement
+
+
+class BaselineStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, key: Key) -> Path:
+        hardware = key.hardware
+        folder = _file_name(hardware.device, hardware.memory_gib, hardware.cpu)
+        return self.folder / folder / f"{_file_name(key.id, key.scale, key.data)}.json"
+
+    def load(self, key: Key) -> Measurement | None:
+        path = self.path(key)
+        if not path.exists():
+            return None
+        try:
+            measurement = read_record(path, Baseline).measurement
+        except HwbenchError as error:
+            raise HwbenchError(
+                f"{error}\n  It was left as it is: restore it, or delete it and record a new one."
+            ) from error
+        if measurement.key != key:
+            raise HwbenchError(
+                f"{path} is the baseline of something else, by measurement.key: {measurement.key}"
+            )
+        return measurement
+
+    def save(self, measurement: Measurement, reason: str | None = None) -> Path:
+        self.load(measurement.key)  # A damaged or newer file is never overwritten.
+        summary = (
+            f"{measurement.samples_per_second:,.2f} samples/s, "
+            f"{measurement.peak_memory_bytes / 2**20:,.0f} MiB, "
+            f"{len(measurement.launches)} launches"
+        )
+        path = self.path(measurement.key)
+        write_record(
+            path, Baseline(format=1, summary=summary, reason=reason, measurement=measurement)
+        )
+        return path
+
+    def keys_of(self, case_id: str) -> list[Key]:
+        """The keys under which a case has a readable baseline, whatever the hardware."""
+        keys = []
+        for path in sorted(self.folder.glob(f"*/{_slug(case_id)}*.json")):
+            with suppress(HwbenchError):
+                keys.append(read_record(path, Baseline).measurement.key)
+        return [key for key in keys if key.id == case_id]
+
+
+def _file_name(*parts: str | int | None) -> str:
+    """A readable name that is safe on any file system, and differs whenever the parts do."""
+    digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:10]
+    return f"{_slug(' '.join(str(part) for part in parts if part))}-{digest}"
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")[:120]

@@ -1,0 +1,79 @@
+"""The results file that `--hw-json` writes."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime, Field
+
+from pytest_hwbench.records.judgement import Change, Judgement, Method, Outcome, Policy, Verdict
+from pytest_hwbench.records.measurement import Measurement, Record
+
+
+class Comparison(Record):
+    method: Method
+    against: str
+    """The other side, in words."""
+    judgement: Judgement
+    reference: Measurement | None = None
+
+
+class CaseResult(Record):
+    """One case. The figures at the top repeat what is below, for programs that want no more."""
+
+    id: str
+    outcome: Outcome
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+    peak_memory_bytes: int | None = None
+    seconds_to_first_step: float | None = None
+    verdict: Verdict | None = None
+    change: Change | None = None
+    adjusted_change: Change | None = None
+    error: str | None = None
+    """Why the case failed, if it was not for its verdict."""
+    diverged: bool = False
+    """Whether the error is a loss that is not finite."""
+    policy: Policy = Policy()
+    comparison: Comparison | None = None
+    measurement: Measurement | None = None
+
+    @classmethod
+    def of(
+        cls,
+        measurement: Measurement,
+        policy: Policy,
+        comparison: Comparison | None = None,
+        outcome: Outcome = "passed",
+    ) -> "CaseResult":
+        judgement = comparison.judgement if comparison else None
+        return cls(
+            id=measurement.key.id,
+            outcome=outcome,
+            samples_per_second=measurement.samples_per_second,
+            tokens_per_second=measurement.tokens_per_second,
+            mfu=measurement.mfu,
+            peak_memory_bytes=measurement.peak_memory_bytes,
+            seconds_to_first_step=measurement.seconds_to_first_step,
+            verdict=judgement.verdict if judgement else None,
+            change=judgement.change if judgement else None,
+            adjusted_change=judgement.adjusted_change if judgement else None,
+            policy=policy,
+            comparison=comparison,
+            measurement=measurement,
+        )
+
+
+class Results(Record):
+    format: Literal[1]
+    created_at: AwareDatetime
+    errors: list[str] = Field(default_factory=list)
+    """What failed the run as a whole, such as hardware that was asked for and is absent."""
+    cases: list[CaseResult]
+
+
+def is_named(case_id: str, name: str) -> bool:
+    """Whether a name is a case's id, perhaps without its folders, its file or its parameters."""
+    return any(
+        whole == name or whole.endswith((f"/{name}", f"::{name}"))
+        for whole in (case_id, case_id.partition("[")[0])
+    )

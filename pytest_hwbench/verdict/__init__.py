@@ -1,0 +1,1 @@
+"""Pure functions from measurements to a verdict. docs/verdicts.md gives the reasoning."""

@@ -1,0 +1,66 @@
+"""Error rates from trials in which the truth is known."""
+
+import math
+from dataclasses import dataclass
+
+from pytest_hwbench.records.measurement import Launch, Measurement
+from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.verdict.judge import judge
+from pytest_hwbench.verdict.peers import Peer
+
+_DETECTION_RATE = 0.9
+_STEP = 0.0025
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: CaseResult
+    seconds: float
+
+    @property
+    def sides(self) -> tuple[Measurement, Measurement]:
+        comparison, measurement = self.case.comparison, self.case.measurement
+        if not (comparison and comparison.reference and measurement):
+            raise ValueError(f"{self.case.id} was not compared")
+        return comparison.reference, measurement
+
+    def fails_by(self, peer: Peer, threshold: float) -> bool:
+        """Peers run one side after the other, so they get launches that did not overlap."""
+        reference, candidate = self.sides
+        return peer.fails(reference.launches[:2], candidate.launches[-2:], threshold)
+
+    def would_catch(self, slowdown: float) -> bool:
+        """Whether these same launches would have been `regressed`, had each step been longer."""
+        reference, candidate = self.sides
+        launches = [_slowed(launch, slowdown) for launch in candidate.launches]
+        slower = candidate.model_copy(update={"launches": launches})
+        method = self.case.comparison.method if self.case.comparison else "stored"
+        return judge(reference, slower, method, self.case.policy).verdict == "regressed"
+
+
+@dataclass(frozen=True)
+class Series:
+    mode: str
+    slowdown: float
+    unchanged: list[Trial]
+    slowed: list[Trial]
+
+    @property
+    def threshold(self) -> float:
+        return self.unchanged[0].case.policy.threshold
+
+    def smallest_detectable(self) -> float | None:
+        """The least added step time, up to 100%, that nine trials in ten would have caught.
+
+        It is an upper bound: a live run would go on sampling where these trials had stopped.
+        """
+        needed = math.ceil(_DETECTION_RATE * len(self.unchanged))
+        for multiple in range(round(self.threshold / _STEP), round(1 / _STEP) + 1):
+            if sum(trial.would_catch(multiple * _STEP) for trial in self.unchanged) >= needed:
+                return multiple * _STEP
+        return None
+
+
+def _slowed(launch: Launch, slowdown: float) -> Launch:
+    seconds = [step * (1 + slowdown) for step in launch.step_seconds]
+    return launch.model_copy(update={"step_seconds": seconds})

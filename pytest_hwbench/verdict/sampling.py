@@ -1,0 +1,30 @@
+"""When to stop launching."""
+
+from dataclasses import dataclass
+
+from pytest_hwbench.records.judgement import Verdict
+from pytest_hwbench.verdict.interval import MAX_LAUNCHES, MIN_LAUNCHES
+
+PLAIN_LAUNCHES = 5
+"""Also the fewest that a comparison stops at, so that its results can become a baseline."""
+BASELINE_LAUNCHES = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    budget_seconds: float
+    wanted: int | None = None
+    """Launches to take if the budget allows. With None, the verdict decides."""
+    exactly: int | None = None
+    """Launches to take whatever the budget and the verdict."""
+
+    def is_over(self, launches: int, seconds: float, verdict: Verdict | None) -> bool:
+        if self.exactly:
+            return launches >= self.exactly
+        if launches < MIN_LAUNCHES:
+            return False
+        if launches >= MAX_LAUNCHES or seconds * (launches + 1) / launches > self.budget_seconds:
+            return True
+        if self.wanted:
+            return launches >= self.wanted
+        return launches >= PLAIN_LAUNCHES and verdict != "inconclusive"

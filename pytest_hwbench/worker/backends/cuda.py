@@ -1,0 +1,84 @@
+"""Training on NVIDIA GPUs."""
+
+import re
+from typing import Any
+
+import torch
+
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.worker.batches import map_tensors
+from pytest_hwbench.worker.protocol import Job
+
+
+class CudaBackend:
+    probe_matrix_side = 2048
+    probe_sweep_bytes = 256 * 2**20
+
+    def __init__(self, job: Job) -> None:
+        if not torch.cuda.is_available():
+            cause = (
+                f"is built for CUDA {torch.version.cuda}: check that the driver supports that"
+                if torch.version.cuda
+                else "is a CPU build: install a CUDA build"
+            )
+            raise HwbenchError(f"torch can't use the GPU. torch {torch.__version__} {cause}")
+        self.device = torch.device("cuda", job.case.rank)
+        torch.cuda.set_device(self.device)
+        check_kernels(torch.cuda.get_device_capability(), torch.cuda.get_arch_list())
+        precision = job.case.precision
+        if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+            raise HwbenchError(f"{torch.cuda.get_device_name()} can only emulate bf16")
+        # cuDNN uses TF32 unless told not to, which would make fp32 and tf32 the same case.
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        torch.backends.cudnn.benchmark = True
+
+    def join_group(self, store_url: str, rank: int, world_size: int) -> None:
+        torch.distributed.init_process_group(
+            "nccl", store_url, rank=rank, world_size=world_size, device_id=self.device
+        )
+
+    def move(self, batch: Any) -> Any:
+        return map_tensors(self._upload, batch)
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        # From pageable memory the copy would wait for the device to finish the last step.
+        if tensor.is_cpu and not tensor.is_pinned():
+            tensor = tensor.contiguous().pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def mark(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def peak_memory_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+    def versions(self) -> dict[str, str]:
+        return {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+
+
+def check_kernels(capability: tuple[int, int], architectures: list[str]) -> None:
+    """Refuse a torch build that has no kernels for a card, and name the cure."""
+    for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
+        built = (int(major), int(minor))
+        # Machine code runs on later cards of its own generation; PTX runs on any later card.
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return
+    cure = (
+        "install a CUDA 12.6 build: "
+        "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+        if capability < (7, 5)
+        else "install a build for a newer CUDA"
+    )
+    raise HwbenchError(
+        f"torch {torch.__version__} has no kernels for this card (sm_{capability[0]}"
+        f"{capability[1]}; it has {', '.join(architectures)}); {cure}"
+    )

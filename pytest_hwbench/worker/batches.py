@@ -1,0 +1,73 @@
+"""Reading a user's batches, whatever their structure."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from pytest_hwbench.errors import HwbenchError
+
+
+def endless(batches: Iterable[Any]) -> Iterator[Any]:
+    """Repeat the batches without keeping them, as epochs do."""
+    count = 0
+    while True:
+        before = count
+        for batch in batches:
+            count += 1
+            yield batch
+        if count == 0:
+            raise HwbenchError("Training.batches is empty")
+        if count == before:
+            raise HwbenchError(
+                f"Training.batches ended after {count} batches and can't start again: "
+                "pass a list, a DataLoader or an endless iterator"
+            )
+
+
+def in_flight(batches: Iterable[Any]) -> int:
+    """How many batches a DataLoader's processes prepare ahead."""
+    if isinstance(batches, torch.utils.data.DataLoader):
+        return batches.num_workers * (batches.prefetch_factor or 0)
+    return 0
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        items = {key: map_tensors(function, value) for key, value in batch.items()}
+        return items if isinstance(batch, dict) else type(batch)(items)  # type: ignore[call-arg]
+    if isinstance(batch, list | tuple):
+        values = [map_tensors(function, value) for value in batch]
+        return getattr(batch, "_make", type(batch))(values)
+    return batch
+
+
+def named_tensors(batch: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(batch, torch.Tensor):
+        yield name or "batch", batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for key, value in batch.items() if isinstance(batch, Mapping) else enumerate(batch):
+            yield from named_tensors(value, f"{name}.{key}" if name else str(key))
+
+
+def count_samples(batch: Any, declared: int) -> int:
+    """The declared size if a tensor agrees with it, or else the first tensor's length."""
+    first = None
+    for _, tensor in named_tensors(batch):
+        if tensor.ndim and len(tensor) == declared:
+            return declared
+        if tensor.ndim and first is None:
+            first = len(tensor)
+    return declared if first is None else first
+
+
+def count_tokens(batch: Any) -> int | None:
+    if not isinstance(batch, Mapping):
+        return None
+    mask, ids = batch.get("attention_mask"), batch.get("input_ids")
+    # Counting a mask that is already on an accelerator would stall the step.
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        return int(mask.count_nonzero()) if mask.is_cpu else None
+    return ids.numel() if isinstance(ids, torch.Tensor) else None
