@@ -60,7 +60,7 @@ def has_settled(seconds: Sequence[float], plan: Plan | None, batches_in_flight: 
     if count < plan.warmup_steps if plan else sum(seconds[1:]) < _MIN_WARMUP_SECONDS:
         return False
     window = max(2, (count - 1) // 3)
-    tolerance = 0.25 if plan else 0.05  # Only a clear fall is worth leaving a plan for.
+    tolerance = 0.25 if plan else 0.1  # Only a clear fall is worth leaving a plan for.
     return median(seconds[-window:]) >= (1 - tolerance) * median(seconds[-2 * window : -window])
 
 

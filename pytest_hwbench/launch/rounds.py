@@ -17,6 +17,7 @@ from pytest_hwbench.records.measurement import Launch, Work
 _SHARED_MEMORY_LIMIT = 0.8
 _PROBE_TIMEOUT_SECONDS = 300
 _PROBE_TURNS_APART = 20
+_PAIRED_TURNS_A_PROBE = 7
 
 
 @dataclass(frozen=True)
@@ -143,10 +144,12 @@ class Rounds:
             while (behind := warmup_steps - len(runner.steps)) > 0:
                 runner.run(min(behind, turn_steps))
             runner.end_warmup()
+        # A pair needs no probes for its verdict, only in case it is accepted as a baseline.
+        probe_every = 1 if len(runners) == 1 else _PAIRED_TURNS_A_PROBE
         for turn, taken in enumerate(range(0, timed_steps, turn_steps)):
             for runner in runners[:: -1 if turn % 2 else 1]:  # ABBA cancels a steady drift.
                 runner.run(min(turn_steps, timed_steps - taken))
-            if prober:
+            if prober and turn % probe_every == 0:
                 prober.run()
 
 

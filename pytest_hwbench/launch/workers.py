@@ -37,7 +37,7 @@ class Workers:
         self.compilations = 0
         self._name = name
         self._world_size = job.case.world_size
-        self._keeper: int | None = None
+        self._tree: processes.Tree | None = None
         self._paused: set[int] = set()
         self._output = b""
         self._compiling: set[int] = set()
@@ -68,7 +68,6 @@ class Workers:
     def take_turn(self, steps: int, timeout: float) -> list[Message]:
         """Wake the workers, have every rank take some steps, and put them back to rest."""
         processes.send(self._paused, signal.SIGCONT)
-        self._paused = set()
         for rank in self._ranks:
             with suppress(OSError):  # The keeper says why a rank is gone.
                 rank.sendall(json.dumps({"steps": steps}).encode() + b"\n")
@@ -94,13 +93,13 @@ class Workers:
     def close(self) -> None:
         """End every process of the launch."""
         deadline = time.monotonic() + 10
-        while self._keeper is None and not self._exit and time.monotonic() < deadline:
+        while self._tree is None and not self._exit and time.monotonic() < deadline:
             self._read(0.1)
-        if self._keeper is not None:
+        if self._tree is not None:
             # Stopped, so that torchrun's agent doesn't react; alive, so that it adopts orphans.
-            processes.send([self._keeper], signal.SIGSTOP)
-            processes.end_descendants(self._keeper)
-            processes.send([self._keeper], signal.SIGKILL)
+            processes.send([self._tree.root], signal.SIGSTOP)
+            self._tree.end_descendants()
+            processes.send([self._tree.root], signal.SIGKILL)
         self._close_streams()
 
     def _close_streams(self) -> None:
@@ -112,11 +111,12 @@ class Workers:
 
     def _pause(self) -> None:
         """Stop the whole tree: resting threads would spin, and loaders would work ahead."""
-        while self._keeper is None:
+        while self._tree is None:
             if self._exit:
                 raise self._failure()
             self._read(1)
-        while running := ({self._keeper} | processes.descendants(self._keeper)) - self._paused:
+        self._paused = set()
+        while running := ({self._tree.root} | self._tree.descendants()) - self._paused:
             processes.send(running, signal.SIGSTOP)
             self._paused |= running
 
@@ -130,7 +130,7 @@ class Workers:
             if not chunk:
                 self._selector.unregister(key.fileobj).fileobj.close()  # type: ignore[union-attr]
                 if source == _KEEPER:
-                    self._keeper = None
+                    self._tree = None
                     self._exit = self._exit or {"rank": 0, "code": None}
             elif source == _OUTPUT:
                 self._output = (self._output + chunk)[-_OUTPUT_BYTES:]
@@ -142,7 +142,7 @@ class Workers:
     def _receive(self, source: int, message: Message) -> None:
         match message["kind"]:
             case "started":
-                self._keeper = message["pid"]
+                self._tree = processes.Tree(message["pid"])
             case "exited":
                 self._exit = message
             case "error":
@@ -173,8 +173,8 @@ class Workers:
 
     def _hang(self, timeout: float) -> WorkerError:
         silent = [rank for rank, replies in enumerate(self._replies) if not replies]
-        if self._keeper is not None:  # Each rank prints its stack on this signal.
-            processes.send(processes.descendants(self._keeper), signal.SIGUSR1)
+        if self._tree is not None:  # Each rank prints its stack on this signal.
+            processes.send(self._tree.descendants(), signal.SIGUSR1)
         self._drain(0.3)
         return WorkerError(
             self._with_output(

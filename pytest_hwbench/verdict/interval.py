@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, variance
 
 from scipy.special import ndtri, stdtrit
@@ -13,15 +13,12 @@ from pytest_hwbench.records.measurement import trim_count
 MIN_LAUNCHES = 3
 MAX_LAUNCHES = 40
 
-# The chance that each bound is wrong at any look up to MAX_LAUNCHES. A wrong upper bound fails
-# innocent code, so it is held to 1% in a run of 50 cases. A wrong lower bound misses a slowdown
-# that is just at the threshold.
+# Each rate is the chance of being wrong at any look up to MAX_LAUNCHES.
+BOUND_ERROR_RATE = 0.05
 FALSE_ALARM_RATE = 0.01 / 50
-MISS_RATE = 0.05
 # Successive looks share most of their data. By simulation, all of them together err no more
 # often than this many independent looks would.
-_LOOKS_AT_HIGH = 20
-_LOOKS_AT_LOW = 8
+_EFFECTIVE_LOOKS = {BOUND_ERROR_RATE: 10, FALSE_ALARM_RATE: 24}
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Estimate:
     mean: float
     variance: float
     degrees_of_freedom: float
+    shared_noise: float = 0.0
+    """A deviation that all the launches share, and so do not average out."""
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Estimate":
@@ -48,15 +47,25 @@ class Estimate:
         freedom = total**2 / weight if weight else self.degrees_of_freedom
         return Estimate(self.mean - other.mean, total, freedom)
 
-    def change(self, shared_noise: float) -> Change:
-        """The relative change. `shared_noise` is a deviation that launches do not average out."""
+    def with_noise(self, deviation: float) -> "Estimate":
+        return replace(self, shared_noise=deviation)
 
-        def margin(rate: float, looks: int) -> float:
-            sampling = stdtrit(self.degrees_of_freedom, rate / looks) * math.sqrt(self.variance)
-            return min(math.hypot(sampling, ndtri(rate) * shared_noise), 20.0)
+    def margin(self, rate: float) -> float:
+        sampling = stdtrit(self.degrees_of_freedom, rate / _EFFECTIVE_LOOKS[rate])
+        # Shared noise is drawn once, but each look is another chance for it to tip the sum.
+        shared = ndtri(rate / 2)
+        return math.hypot(sampling * math.sqrt(self.variance), shared * self.shared_noise)
 
+    @property
+    def change(self) -> Change:
+        margin = min(self.margin(BOUND_ERROR_RATE), 20.0)
         return Change(
             estimate=math.expm1(self.mean),
-            low=math.expm1(self.mean - margin(MISS_RATE, _LOOKS_AT_LOW)),
-            high=math.expm1(self.mean + margin(FALSE_ALARM_RATE, _LOOKS_AT_HIGH)),
+            low=math.expm1(self.mean - margin),
+            high=math.expm1(self.mean + margin),
         )
+
+    @property
+    def is_surely_slower(self) -> bool:
+        """Sure enough that a run of 50 unchanged cases says so less than once in a hundred."""
+        return self.mean + self.margin(FALSE_ALARM_RATE) < 0

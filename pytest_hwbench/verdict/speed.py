@@ -3,20 +3,21 @@
 import math
 from statistics import fmean
 
-from pytest_hwbench.records.judgement import Change, Judgement, Verdict
+from pytest_hwbench.records.judgement import Judgement, Verdict
 from pytest_hwbench.records.measurement import Launch, Measurement
 from pytest_hwbench.verdict.interval import Estimate
 
 # Launches forked from one server share its memory layout, so two sides differ steadily.
-SERVER_NOISE = 0.004
+SERVER_NOISE = 0.003
 # What the probes fail to follow of a machine's drift: a constant, and a share of the drift.
 DRIFT_NOISE = 0.012
 PROBE_ERROR = 0.2
 PROBE_WEIGHTS = {"compute": 0.6, "memory": 0.2, "dispatch": 0.2, "all_reduce": 0.1}
 
 
-def classify(change: Change, threshold: float) -> Verdict:
-    if change.estimate <= -threshold and change.high < -threshold / 2:
+def classify(estimate: Estimate, threshold: float) -> Verdict:
+    change = estimate.change
+    if change.estimate <= -threshold and change.high < -threshold / 2 and estimate.is_surely_slower:
         return "regressed"
     if change.estimate >= threshold and change.low > threshold / 2:
         return "improved"
@@ -26,52 +27,54 @@ def classify(change: Change, threshold: float) -> Verdict:
 def judge_paired(reference: Measurement, candidate: Measurement, threshold: float) -> Judgement:
     """Compare launches that ran side by side, so that the machine's drift cancels."""
     pairs = zip(reference.launches, candidate.launches, strict=True)
-    change = Estimate.of([_speed(new) - _speed(old) for old, new in pairs]).change(SERVER_NOISE)
-    return Judgement(verdict=classify(change, threshold), change=change)
+    ratio = Estimate.of([_speed(new) - _speed(old) for old, new in pairs]).with_noise(SERVER_NOISE)
+    return Judgement(verdict=classify(ratio, threshold), change=ratio.change)
 
 
 def judge_stored(baseline: Measurement, candidate: Measurement, threshold: float) -> Judgement:
     """Compare with launches from another time, using the probes to tell code from machine."""
     old, new = baseline.launches, candidate.launches
     raw = Estimate.of([_speed(x) for x in new]) - Estimate.of([_speed(x) for x in old])
-    change = raw.change(DRIFT_NOISE)
+    raw = raw.with_noise(DRIFT_NOISE)
     probes = [name for name in PROBE_WEIGHTS if name in old[0].probes and name in new[0].probes]
     if not probes:
-        return Judgement(verdict=classify(change, threshold), change=change)
+        return Judgement(verdict=classify(raw, threshold), change=raw.change)
 
     def relative(launches: list[Launch]) -> Estimate:
         return Estimate.of([_speed(x) - _machine_speed(x, probes) for x in launches])
 
     code = relative(new) - relative(old)
     drift = raw.mean - code.mean
-    adjusted = code.change(math.hypot(DRIFT_NOISE, PROBE_ERROR * drift))
+    adjusted = code.with_noise(math.hypot(DRIFT_NOISE, PROBE_ERROR * drift))
     notes = []
     if differing := _what_moves_probes(baseline, candidate):
         notes.append(f"the probes excuse nothing, since {' and '.join(differing)} changed")
-        verdict = classify(change, threshold)
-        if verdict != "regressed" and adjusted.estimate <= -threshold:
+        verdict = classify(raw, threshold)
+        if verdict != "regressed" and adjusted.change.estimate <= -threshold:
             verdict = "inconclusive"  # A faster machine may be hiding slower code.
     else:
-        verdict = _with_probes(change, adjusted, threshold)
+        verdict = _with_probes(raw, adjusted, threshold)
     return Judgement(
         verdict=verdict,
-        change=change,
-        adjusted_change=adjusted,
+        change=raw.change,
+        adjusted_change=adjusted.change,
         probe_changes={name: _probe_change(old, new, name) for name in probes},
         notes=notes,
     )
 
 
-def _with_probes(raw: Change, adjusted: Change, threshold: float) -> Verdict:
+def _with_probes(raw: Estimate, adjusted: Estimate, threshold: float) -> Verdict:
     verdict = classify(adjusted, threshold)
     if verdict == "regressed":
         return verdict
     if verdict == "inconclusive":
-        explained = classify(raw, threshold) == "regressed" and adjusted.estimate > -threshold / 2
+        explained = (
+            classify(raw, threshold) == "regressed" and adjusted.change.estimate > -threshold / 2
+        )
         return "machine-slower" if explained else verdict
-    if raw.estimate <= -threshold:
+    if raw.change.estimate <= -threshold:
         return "machine-slower"
-    return "improved" if verdict == "improved" and raw.estimate >= threshold else "unchanged"
+    return "improved" if verdict == "improved" and raw.change.estimate >= threshold else "unchanged"
 
 
 def _what_moves_probes(baseline: Measurement, candidate: Measurement) -> list[str]:

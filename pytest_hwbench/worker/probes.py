@@ -16,7 +16,7 @@ from pytest_hwbench.worker.protocol import Channel
 def serve_probes(case: Case, backend: Backend, channel: Channel) -> None:
     """Time every probe once a turn."""
     probes = _build(case, backend)
-    for probe in [*probes.values()] * 2:
+    for probe in probes.values():
         probe()
     channel.send("ready")
     while channel.next_turn():

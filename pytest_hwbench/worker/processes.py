@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -23,32 +22,44 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def descendants(pid: int) -> set[int]:
-    """The running processes below `pid`, whatever their process group or session."""
-    children = defaultdict(list)
-    for entry in Path("/proc").iterdir():
-        if entry.name.isdigit():
+class Tree:
+    """The processes below one that adopts orphans, whatever their process group or session."""
+
+    def __init__(self, root: int) -> None:
+        self.root = root
+        self._strangers: set[int] = set()  # Remembered, since this is asked between all turns.
+
+    def descendants(self) -> set[int]:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
+        self._strangers &= pids
+        parents, zombies = {}, set()
+        for pid in pids - self._strangers:
             with suppress(OSError, IndexError):
-                stat = (entry / "stat").read_bytes().rpartition(b")")[2].split()
-                state, parent, threads = stat[0], int(stat[1]), int(stat[17])
+                stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                parents[pid] = int(stat[1])
                 # A zombie's other threads may still be giving back its device memory.
-                if state != b"Z" or threads > 1:
-                    children[parent].append(int(entry.name))
-    found = list(children[pid])
-    for child in found:
-        found.extend(children[child])
-    return set(found)
+                if stat[0] == b"Z" and int(stat[17]) <= 1:
+                    zombies.add(pid)
+        found = set()
+        for pid in parents:
+            ancestor = pid
+            while ancestor != self.root and ancestor in parents:
+                ancestor = parents[ancestor]
+            if ancestor == self.root:
+                found.add(pid)
+            elif ancestor == 0 or ancestor in self._strangers:  # Not a parent that just ended.
+                self._strangers.add(pid)
+        return found - zombies - {self.root}
+
+    def end_descendants(self) -> None:
+        """Kill them all, and wait until they are gone."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (running := self.descendants()) and time.monotonic() < deadline:
+            send(running, signal.SIGKILL)
+            time.sleep(0.002)
 
 
 def send(pids: Iterable[int], number: signal.Signals) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
-
-
-def end_descendants(pid: int) -> None:
-    """Kill all that descend from `pid`, which must adopt orphans, and wait until they are gone."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while (running := descendants(pid)) and time.monotonic() < deadline:
-        send(running, signal.SIGKILL)
-        time.sleep(0.005)

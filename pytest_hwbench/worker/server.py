@@ -37,7 +37,7 @@ def main() -> None:
                 connection.send(b"ready")
                 _serve(connection, Path(scratch))
         finally:
-            processes.end_descendants(os.getpid())
+            processes.Tree(os.getpid()).end_descendants()
     os._exit(0)  # Unloading torch takes a second and achieves nothing.
 
 

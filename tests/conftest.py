@@ -1,0 +1,231 @@
+import json
+import os
+import subprocess
+import textwrap
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from pytest_hwbench.records.measurement import Measurement
+
+settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("quick")
+
+TINY = """
+import itertools, os, time
+import pytest
+from pytest_hwbench import Training
+
+
+def tiny(case, sleep=0.0, width=8, lr=0.05, ballast=0):
+    import torch
+
+    x = torch.randn(case.batch_size, 8)
+    y = x.sum(dim=1, keepdim=True)
+    model = torch.nn.Sequential(torch.nn.Linear(8, width), torch.nn.Linear(width, 1))
+    model.ballast = torch.ones(ballast // 4)
+    steps = itertools.count(1)
+
+    def loss(model, batch):
+        step = next(steps)
+        time.sleep(sleep)
+        value = torch.nn.functional.mse_loss(model(batch["x"]), batch["y"])
+{each_step}
+        return value
+
+    return Training(
+        model=model,
+        batches={batches},
+        loss=loss,
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=lr),
+    )
+
+
+@pytest.mark.hwbench({marker})
+def test_tiny(hwbench):
+    result = hwbench(tiny, {arguments})
+"""
+
+FAKE_NVML = """
+import json, os, types
+
+CARDS = json.loads(os.environ["FAKE_GPUS"])
+
+
+class NVMLError(Exception):
+    pass
+
+
+def nvmlInit():
+    if CARDS is None:
+        raise NVMLError("Driver/library version mismatch")
+
+
+nvmlDeviceGetCount = lambda: len(CARDS)
+nvmlDeviceGetHandleByIndex = lambda index: index
+nvmlDeviceGetUUID = lambda index: f"GPU-{index}{index}ab"
+nvmlDeviceGetName = lambda index: CARDS[index]
+nvmlDeviceGetMemoryInfo = lambda index: types.SimpleNamespace(total=32 * 2**30)
+nvmlDeviceGetCudaComputeCapability = lambda index: (7 if "Tesla" in CARDS[index] else 8, 0)
+nvmlSystemGetDriverVersion = lambda: "580.1"
+"""
+
+
+class Project:
+    """A user's folder, with pytest run in it as a real process."""
+
+    def __init__(self, pytester):
+        self.pytester = pytester
+        self.path = pytester.path
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def benchmark(
+        self,
+        arguments="",
+        *,
+        marker="batch_size=4",
+        each_step="",
+        batches='itertools.repeat({"x": x, "y": y})',
+        after="",
+        name="test_tiny.py",
+    ):
+        """Write a tiny regression benchmark. `each_step` runs in its loss function."""
+        each_step = textwrap.indent(textwrap.dedent(each_step), " " * 8)
+        text = TINY.format(marker=marker, arguments=arguments, each_step=each_step, batches=batches)
+        return self.write(name, text + textwrap.dedent(after))
+
+    def run(self, *arguments):
+        return self.pytester.runpytest_subprocess(
+            "-p", "no:cacheprovider", "--hw-json=results.json", *arguments, timeout=600
+        )
+
+    def quick(self, *arguments):
+        return self.run("--hw-launches=1", "--hw-steps=5", *arguments)
+
+    @property
+    def cases(self):
+        return json.loads((self.path / "results.json").read_text())["cases"]
+
+    def git(self, *arguments, cwd=None):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        command = ["git", *identity, "-c", "protocol.file.allow=always", *arguments]
+        return subprocess.run(
+            command, cwd=cwd or self.path, check=True, capture_output=True, text=True
+        ).stdout
+
+    def commit(self):
+        self.git("init", "--initial-branch=main")
+        self.write(".git/info/exclude", "results.json\nstd*\nrunpytest-*\n__pycache__\n.cache\n")
+        self.git("add", "--all")
+        self.git("commit", "--message=commit")
+
+    def processes(self):
+        """The processes that were started from this folder and are still there."""
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            try:
+                ours = (entry / "cwd").readlink().is_relative_to(self.path)
+            except OSError:
+                continue
+            if ours and int(entry.name) != os.getpid():
+                found.append(int(entry.name))
+        return found
+
+
+@pytest.fixture
+def project(pytester, monkeypatch, tmp_path):
+    monkeypatch.setenv("HWBENCH_LOCK_DIR", str(tmp_path / "locks"))
+    return Project(pytester)
+
+
+@pytest.fixture
+def two_cores():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPU cores")
+
+
+@pytest.fixture
+def gpus(monkeypatch, tmp_path):
+    """Stand in for NVML with these cards; None is a dead driver."""
+
+    def install(names):
+        (tmp_path / "nvml").mkdir(exist_ok=True)
+        (tmp_path / "nvml/pynvml.py").write_text(FAKE_NVML)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "nvml"))
+        monkeypatch.setenv("FAKE_GPUS", json.dumps(names))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def measured():
+    """Make a measurement from each launch's step time, and the machine's slowness during it."""
+
+    def make(
+        seconds,
+        machine=None,
+        *,
+        id="test_a.py::test_a[cpu-fp32-ws1]",
+        losses=(2.0, 1.5, 1.2, 1.0),
+        memory_mib=1000,
+        parameters=100,
+        precision="fp32",
+        scale="small",
+        cpu="EPYC 7763",
+        torch="2.14.1",
+        threads=1,
+    ):
+        launches = [
+            {
+                "seconds_to_first_step": 0.5,
+                "warmup_seconds": [0.3, 0.1],
+                "settled": True,
+                "step_seconds": step if isinstance(step, list) else [step] * 20,
+                "samples": 8 * (len(step) if isinstance(step, list) else 20),
+                "peak_memory_bytes": memory_mib * 2**20,
+                "losses": losses,
+                "probes": dict.fromkeys(("compute", "memory", "dispatch"), 0.005 * slowness),
+            }
+            for step, slowness in zip(seconds, machine or [1] * len(seconds), strict=True)
+        ]
+        return Measurement(
+            key={
+                "id": id,
+                "scale": scale,
+                "data": "synthetic",
+                "hardware": {"device": "cpu", "cpu": cpu},
+            },
+            settings={
+                "device": "cpu",
+                "precision": precision,
+                "world_size": 1,
+                "batch_size": 8,
+                "compile": False,
+            },
+            recorded_at=datetime(2026, 3, 12, tzinfo=UTC),
+            commit="3f2a9c1",
+            environment={
+                "host": "runner",
+                "kernel": "6.1",
+                "devices": ["1"],
+                "threads": threads,
+                "stack": {"torch": torch},
+            },
+            work={
+                "parameters": parameters,
+                "trainable_parameters": parameters,
+                "input_shapes": {"x": [8, 4]},
+                "samples_per_step": 8,
+            },
+            launches=launches,
+        )
+
+    return make

@@ -1,0 +1,176 @@
+"""Markers, options and selection: all that happens before a worker starts."""
+
+import pytest
+
+from pytest_hwbench.plugin.selection import wanted_marks
+
+V100, A100 = "Tesla V100-SXM2-32GB", "NVIDIA A100-SXM4-40GB"
+
+
+def listed(result):
+    return [line.partition("[")[2].partition("]")[0] for line in result.outlines if "::" in line]
+
+
+def collect(project, *arguments):
+    return listed(project.pytester.runpytest("--collect-only", "-q", *arguments))
+
+
+def test_the_matrix_leaves_out_what_is_impossible(project):
+    project.benchmark(marker='device=["cpu", "v100", "a100"], precision=["tf32", "bf16"]')
+    assert collect(project) == ["cpu-bf16-ws1", "a100-tf32-ws1", "a100-bf16-ws1"]
+
+
+def test_marks_select_cases_for_absent_hardware_too(project):
+    project.benchmark(
+        marker='device=["v100", "a100"], precision=["fp32", "fp16"], world_size=[1, 3], '
+        "compile=[False, True]"
+    )
+    assert collect(project, "--strict-markers", "-m", "v100 and fp16 and ws3") == [
+        "v100-fp16-ws3",
+        "v100-fp16-ws3-compile",
+    ]
+    assert len(collect(project, "-m", "cuda and eager")) == 8
+
+
+def test_stacked_markers_add_up_and_hide_the_modules(project):
+    project.write(
+        "test_it.py",
+        """
+        import pytest
+        pytestmark = pytest.mark.hwbench(device="h100")
+
+        @pytest.mark.hwbench()
+        @pytest.mark.hwbench(device="t4", precision="fp16")
+        def test_own(hwbench): pass
+
+        def test_inherited(hwbench): pass
+        """,
+    )
+    assert collect(project) == ["cpu-fp32-ws1", "t4-fp16-ws1", "h100-fp32-ws1"]
+
+
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [
+        ('device=["A100"]', "unknown device 'A100'; did you mean 'a100'?"),
+        ("worldsize=2", "did you mean 'world_size'?"),
+        ('precision="fp61"', "unknown precision 'fp61'"),
+        ("world_size=[0]", "world_size: expected a whole number"),
+        ("device=[]", "device: the list is empty"),
+        ('compile="yes"', "expected True or False"),
+        ("threshold=5", "such as 2.5%"),
+        ("world_size=[1, 1]", "cpu-fp32-ws1 is listed twice"),
+        ('device="v100", precision="bf16"', "none of these devices supports"),
+        ('"cpu"', "keyword arguments only"),
+    ],
+)
+def test_a_wrong_marker_is_explained(project, marker, message):
+    project.benchmark(marker=marker)
+    result = project.pytester.runpytest()
+    assert result.ret == pytest.ExitCode.INTERRUPTED
+    assert message in result.stdout.str()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--hw-threshold=5"], "--hw-threshold: expected a percentage"),
+        (["--hw-threshold=nan%"], "--hw-threshold: expected a percentage"),
+        (["--hw-budget=-1"], "--hw-budget: expected a number of seconds"),
+        (["--hw-scale=ful"], "did you mean 'full'?"),
+        (["--hw-data=nowhere"], "not synthetic, hub or a folder"),
+        (["--hw-require=8xv10"], "did you mean 'v100'?"),
+        (["--hw-require=8xv100"], f"only 2 x {V100}"),
+        (["--hw-json=."], "is a folder"),
+        (["--compare-ref="], "the value is empty"),
+        (["--compare-ref=main"], "not a git repository"),
+        (["--compare-python=./python"], "not a program"),
+        (["--save-baseline", "--compare-baseline"], "can't be combined"),
+        (["--compare-baseline", "--hw-accept=test_tiny"], "use `hwbench accept`"),
+        (["-o", "hw_threshold=lots"], "--hw-threshold: expected a percentage"),
+    ],
+)
+def test_a_wrong_option_is_explained(project, gpus, arguments, message):
+    gpus([V100] * 2)
+    result = project.pytester.runpytest(*arguments)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in result.stderr.str()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-m", "v100"],
+        ["-m", "cpu or v100"],
+        ["-m", "v100", "-n", "2"],
+        ["test_tiny.py::test_tiny[v100-fp32-ws1]"],
+    ],
+)
+def test_asking_for_absent_hardware_is_an_error(project, gpus, arguments):
+    gpus(None)
+    project.benchmark(marker='device=["cpu", "v100"]')
+    result = project.run(*arguments)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["hwbench: ERROR: *v100*Driver/library version mismatch*"])
+
+
+def test_absent_hardware_is_deselected_in_one_line(project, gpus):
+    gpus([A100])
+    project.benchmark(
+        marker='device=["v100", "a100", "cuda"], precision=["fp16"], world_size=[1, 8]'
+    )
+    result = project.run("--setup-plan", "-q", "-m", "not (v100 and ws8)")
+    assert result.ret == 0
+    assert listed(result) == ["a100-fp16-ws1"]
+    result.stdout.fnmatch_lines(
+        ["hwbench: deselected for absent hardware: 1 v100, 1 a100, 1 cuda*"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("expression", "wanted"),
+    [
+        ("v100 and not fp16", {"v100"}),
+        ("not (v100 or a100) and cpu", {"cpu"}),
+        ("not (cpu and not v100)", {"v100"}),
+        ("", set()),
+    ],
+)
+def test_negated_marks_ask_for_nothing(expression, wanted):
+    assert wanted_marks(expression) == wanted
+
+
+def test_a_comparing_run_that_compared_nothing_is_an_error(project):
+    project.write("test_plain.py", "def test_plain(): pass")
+    result = project.run("--compare-baseline")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["*compared nothing"])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("pass", "measured nothing"),
+        ("hwbench(lambda case: None)", "a lambda has no name"),
+        ("def inner(case): pass\n    hwbench(inner)", "inner is a closure"),
+        ("hwbench(factory, where={1})", "sent as JSON, and `where` can't be"),
+    ],
+)
+def test_a_wrong_call_fails_with_the_reason(project, body, message):
+    project.write("test_it.py", f"def factory(case): pass\ndef test_it(hwbench):\n    {body}")
+    result = project.run()
+    result.assert_outcomes(failed=1)
+    assert message in result.stdout.str()
+    assert message in project.cases[0]["error"]
+
+
+def test_an_unrelated_run_imports_nothing_heavy(project):
+    project.write(
+        "test_plain.py",
+        """
+        import sys
+        def test_plain():
+            assert not {"torch", "scipy", "pydantic", "pynvml", "tabulate"} & set(sys.modules)
+        """,
+    )
+    project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
