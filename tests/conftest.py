@@ -142,6 +142,7 @@ class Project:
 @pytest.fixture
 def project(pytester, monkeypatch, tmp_path):
     monkeypatch.setenv("HWBENCH_LOCK_DIR", str(tmp_path / "locks"))
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     return Project(pytester)
 
 

@@ -1,5 +1,6 @@
 """The root of one launch's process tree: it starts the ranks and reports the first to exit."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -28,6 +29,7 @@ def keep(job: Job, descriptors: list[int], scratch: Path) -> None:
 
     def start_rank() -> None:
         os.close(own)
+        logging.disable(logging.NOTSET)
         processes.die_with_parent()
         rank = int(os.environ["RANK"])
         run_rank(job, rank, Channel(ranks[rank]), Path(folder, "process-group"))
@@ -40,6 +42,7 @@ def keep(job: Job, descriptors: list[int], scratch: Path) -> None:
         _, status = os.waitpid(process.pid or 0, 0)
         channel.send("exited", rank=0, code=os.waitstatus_to_exitcode(status))
     else:
+        logging.disable()  # The agent's account of a death would bury the rank's last output.
         try:
             elastic_launch(_torchrun_config(job, Path(folder)), start_rank)()
             channel.send("exited", rank=0, code=0)
