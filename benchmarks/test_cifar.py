@@ -8,7 +8,7 @@ TUNED = {"world_size": [1, 8], "compile": [False, True], "batch_size": 128}
 
 
 @pytest.mark.headline
-@pytest.mark.hwbench(device="cpu", world_size=[1, 2], batch_size={"small": 16, "full": 1})
+@pytest.mark.hwbench(device="cpu", world_size=[1, 2], batch_size={"small": 16, "full": 128})
 @pytest.mark.hwbench(device=["v100", "cuda"], precision="fp16", **TUNED)
 @pytest.mark.hwbench(device=["a100", "h100"], precision=["fp16", "bf16"], **TUNED)
 @pytest.mark.hwbench(device=["v100", "a100", "h100"], precision=["fp32", "tf32"], batch_size=128)

@@ -63,8 +63,13 @@ def nvmlInit():
         raise NVMLError("Driver/library version mismatch")
 
 
+def nvmlDeviceGetHandleByIndex(index):
+    if CARDS[index] is None:
+        raise NVMLError("GPU is lost")
+    return index
+
+
 nvmlDeviceGetCount = lambda: len(CARDS)
-nvmlDeviceGetHandleByIndex = lambda index: index
 nvmlDeviceGetUUID = lambda index: f"GPU-{index}{index}ab"
 nvmlDeviceGetName = lambda index: CARDS[index]
 nvmlDeviceGetMemoryInfo = lambda index: types.SimpleNamespace(total=32 * 2**30)

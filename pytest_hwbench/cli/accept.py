@@ -21,13 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a case's id, or a part of it; can repeat (default: every case)",
     )
     parser.add_argument("--reason", required=True, metavar="TEXT", help="kept in each baseline")
-    parser.add_argument("--baseline-dir", type=Path, default=Path("baselines"), metavar="DIR")
+    parser.add_argument(
+        "--baseline-dir",
+        type=Path,
+        metavar="DIR",
+        help="default: the run's, from the current folder",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.reason.strip():
         raise HwbenchError("--reason is empty: say why the change is intended")
-    cases = read_record(arguments.results, Results).cases
+    results = read_record(arguments.results, Results)
+    cases = results.cases
     if arguments.names:
         cases = list({c.id: c for name in arguments.names for c in _named(cases, name)}.values())
     if not cases:
@@ -38,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
                 ["nothing was written. Use -k to leave out what can't be accepted:", *refused]
             )
         )
-    store = BaselineStore(arguments.baseline_dir)
+    store = BaselineStore(arguments.baseline_dir or _default_folder(results))
     measurements = [case.measurement for case in cases if case.measurement]
     previous = [store.load(measurement.key) for measurement in measurements]
     for old, new in zip(previous, measurements, strict=True):
@@ -49,6 +55,18 @@ def run(arguments: argparse.Namespace) -> int:
             f"({conditions(new.key)})\n  wrote {path}"
         )
     return 0
+
+
+def _default_folder(results: Results) -> Path:
+    folder = Path(results.baseline_dir or "baselines")
+    comparisons = [case.comparison for case in results.cases if case.comparison]
+    had_baselines = any(each.method == "stored" and each.reference for each in comparisons)
+    if folder.is_absolute() or ".." in folder.parts or (had_baselines and not folder.is_dir()):
+        raise HwbenchError(
+            f"the run's baselines are not in ./{folder}: "
+            "run this in the project's root, or give --baseline-dir"
+        )
+    return folder
 
 
 def _named(cases: list[CaseResult], name: str) -> list[CaseResult]:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -85,6 +86,8 @@ class Machine:
         # Last first, since the first cores serve most interrupts.
         cores = sorted(os.sched_getaffinity(0), reverse=True)
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        with suppress(OSError, ValueError):  # A container's limit, if there is one.
+            memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
         return Pool(name="cpu", ids=tuple(map(str, cores)), memory_bytes=memory)
 
     def _gpu_pools(self, device: str) -> list[Pool]:

@@ -17,10 +17,24 @@ def visible_gpus() -> list[dict[str, Any]]:
     """The GPUs that CUDA would see, read as CUDA reads CUDA_VISIBLE_DEVICES."""
     pynvml.nvmlInit()
     count = pynvml.nvmlDeviceGetCount()
-    cards = [_describe(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+    cards = [_card(index) for index in range(count)]
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if setting is None:
-        return cards
+    visible = cards if setting is None else _select(setting, cards)
+    working = [gpu for gpu in visible if "error" not in gpu]
+    if visible and not working:
+        raise HwbenchError(visible[0]["error"])
+    return working
+
+
+def _card(index: int) -> dict[str, Any]:
+    """A card that has fallen off the bus must not hide the others."""
+    try:
+        return _describe(pynvml.nvmlDeviceGetHandleByIndex(index))
+    except pynvml.NVMLError as error:
+        return {"uuid": "", "error": f"GPU {index} did not answer ({error})"}
+
+
+def _select(setting: str, cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
     visible: list[dict[str, Any]] = []
     for entry in setting.split(","):
         gpu = _find(entry.strip(), cards)
@@ -41,7 +55,7 @@ def _find(entry: str, cards: list[dict[str, Any]]) -> dict[str, Any] | None:
         return matches[0] if len(matches) == 1 else None
     if not entry.isdecimal() or int(entry) >= len(cards):
         return None
-    mixed = len({card["name"] for card in cards}) > 1
+    mixed = len({card["name"] for card in cards if "name" in card}) > 1
     if mixed and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         raise HwbenchError(
             "the indices in CUDA_VISIBLE_DEVICES are ambiguous among different GPU models: "

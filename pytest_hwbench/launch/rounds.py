@@ -99,12 +99,12 @@ class Rounds:
             runners: list[Runner] = []
             for side in sides:
                 runners.append(self._start(side, stack))
-                needed = runners[-1].peak_memory_bytes * len(sides)
+                needed = runners[-1].most_memory_bytes * len(sides)
                 if needed > _SHARED_MEMORY_LIMIT * self._memory_bytes:
                     raise WorkerError("there is no room for another launch", crowded=True)
             prober = self._start_prober(stack)
             self._time(runners, prober)
-            return [_sample(runner, prober) for runner in runners]
+            return [self._sample(runner, prober) for runner in runners]
 
     def _alone(self, side: Side) -> Sample:
         with ExitStack() as stack:
@@ -114,7 +114,7 @@ class Rounds:
             prober = self._start_prober(stack)
             for _ in range(_PROBE_TURNS_APART):
                 prober.run()
-        return _sample(runner, prober)
+        return self._sample(runner, prober)
 
     def _start(self, side: Side, stack: ExitStack) -> Runner:
         runner = Runner(side, self._servers.server_for(side), self._timeout)
@@ -152,6 +152,6 @@ class Rounds:
             if prober and turn % probe_every == 0:
                 prober.run()
 
-
-def _sample(runner: Runner, prober: Prober) -> Sample:
-    return Sample(runner.record(prober.means()), runner.work, runner.stack, runner.threads)
+    def _sample(self, runner: Runner, prober: Prober) -> Sample:
+        launch = runner.record(prober.means(), self.apart)
+        return Sample(launch, runner.work, runner.stack, runner.threads)

@@ -59,6 +59,8 @@ class Runner:
     def __init__(self, side: Side, server: ForkServer, timeout: float) -> None:
         self.steps: list[Step] = []
         self.peak_memory_bytes = 0
+        self.most_memory_bytes = 0
+        """The peak with the first steps' autotuning counted in."""
         self.threads = side.job.threads
         self.settled = False
         self._side = side
@@ -94,13 +96,14 @@ class Runner:
                 error = HwbenchError if self._side.label else Diverged
                 raise error(f"{self._name}'s loss is {step.loss} at step {len(self.steps)}")
         self.peak_memory_bytes = max(turn["peak_memory_bytes"] for turn in turns)
+        self.most_memory_bytes = max(self.most_memory_bytes, self.peak_memory_bytes)
         self.threads = turns[0]["threads"]
 
     def end_warmup(self) -> None:
         self._warmup_steps = len(self.steps)
         self._warmup_compilations = self._workers.compilations
 
-    def record(self, probes: dict[str, float]) -> Launch:
+    def record(self, probes: dict[str, float], probed_apart: bool) -> Launch:
         warmup, after = self.steps[: self._warmup_steps], self.steps[self._warmup_steps :]
         timed = [step for step in after if not step.skipped]
         if not timed:
@@ -125,6 +128,7 @@ class Runner:
             peak_memory_bytes=self.peak_memory_bytes,
             losses=[_rounded(step.loss, 7) for step in self.steps[:_KEPT_LOSSES]],
             probes={name: _rounded(seconds) for name, seconds in probes.items()},
+            probed_apart=probed_apart,
         )
 
     def close(self) -> None:

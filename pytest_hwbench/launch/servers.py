@@ -77,9 +77,10 @@ class ForkServer:
 
     def close(self) -> None:
         self._connection.close()
-        if self._ready:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_TIMEOUT_SECONDS)
+        if not self._ready:
+            self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT_SECONDS)
         self._process.kill()
         self._process.wait()
         self._output.close()

@@ -19,6 +19,8 @@ PREPARATION_TIMEOUT_SECONDS = 3600
 """The longest wait for a compilation, or for real data to be fetched and prepared."""
 
 _OUTPUT_BYTES = 6000
+_SHOWN_STACKS = 8
+_SHOWN_FRAMES = 8
 _OUTPUT, _KEEPER = -2, -1
 
 Message = dict[str, Any]
@@ -38,6 +40,7 @@ class Workers:
         self._name = name
         self._world_size = job.case.world_size
         self._tree: processes.Tree | None = None
+        self._pids: dict[int, int] = {}
         self._paused: set[int] = set()
         self._output = b""
         self._compiling: set[int] = set()
@@ -141,6 +144,8 @@ class Workers:
 
     def _receive(self, source: int, message: Message) -> None:
         match message["kind"]:
+            case "started" if source != _KEEPER:
+                self._pids[source] = message["pid"]
             case "started":
                 self._tree = processes.Tree(message["pid"])
             case "exited":
@@ -163,6 +168,8 @@ class Workers:
     def _failure(self) -> WorkerError:
         # When a rank dies, the others complain of it before the keeper can report the death.
         self._drain(1.0 if self._world_size > 1 and not self._exit else 0.05)
+        if not self._exit and (gone := self._pids.keys() - self._living_ranks()):
+            self._exit = {"rank": min(gone), "code": 0}  # torchrun reports only other statuses.
         if self._exit:
             who = self._who([self._exit["rank"]])
             return WorkerError(self._with_output(f"{who} {_ending(self._exit['code'])}"))
@@ -173,14 +180,20 @@ class Workers:
 
     def _hang(self, timeout: float) -> WorkerError:
         silent = [rank for rank, replies in enumerate(self._replies) if not replies]
-        if self._tree is not None:  # Each rank prints its stack on this signal.
-            processes.send(self._tree.descendants(), signal.SIGUSR1)
-        self._drain(0.3)
-        return WorkerError(
-            self._with_output(
-                f"{self._who(silent)} hung: no step ended in {timeout:.3g} s (see --hw-timeout)"
-            )
+        message = self._with_output(
+            f"{self._who(silent)} hung: no step ended in {timeout:.3g} s (see --hw-timeout)"
         )
+        for rank in sorted(self._living_ranks() & set(silent))[:_SHOWN_STACKS]:
+            self._output = b""
+            processes.send([self._pids[rank]], signal.SIGUSR1)  # It prints its stack.
+            self._drain(0.2)
+            frames = self._output.decode(errors="replace").splitlines()[:_SHOWN_FRAMES]
+            message += "\n".join([f"\n--- where rank {rank} is ---", *frames])
+        return WorkerError(message)
+
+    def _living_ranks(self) -> set[int]:
+        living = self._tree.descendants() if self._tree else set()
+        return {rank for rank, pid in self._pids.items() if pid in living}
 
     def _who(self, ranks: list[int]) -> str:
         if self._world_size == 1:

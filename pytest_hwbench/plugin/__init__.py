@@ -19,6 +19,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    early_config.stash[options.INSTALLED_OPTIONS] = options.known_options(early_config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     from pytest_hwbench.plugin.session import SESSION, Session
 

@@ -81,7 +81,7 @@ class Gate:
         return self._measure(
             [side],
             compare=lambda sides, _: judge.compare_stored(baseline, sides[0], self._policy, others),
-            plan=Plan.of(baseline.launches[0]) if baseline else None,
+            like=baseline,
         )
 
     def _against_ref(self, side: Side) -> CaseResult:
@@ -107,9 +107,12 @@ class Gate:
         sides: list[Side],
         launches: int | None = None,
         compare: Compare | None = None,
-        plan: Plan | None = None,
+        like: Measurement | None = None,
     ) -> CaseResult:
-        """Run rounds until there are `launches` or, without that, until the verdict is settled."""
+        """Run rounds until there are `launches` or, without that, until the verdict is settled.
+
+        `like` is an earlier measurement whose steps and way of probing are to be repeated.
+        """
         options, case, pool = self._options, self._case, self._pool
         sampling = Sampling(
             budget_seconds=options.budget or _BUDGET_SECONDS[case.scale],
@@ -124,9 +127,9 @@ class Gate:
                 self._session.servers,
                 memory_bytes=pool.memory_bytes // (case.world_size if case.backend == "cpu" else 1),
                 timeout=options.timeout,
-                plan=plan,
+                plan=Plan.of(like.launches[0]) if like else None,
                 timed_steps=options.steps,
-                apart=options.whole_launches,
+                apart=options.whole_launches or bool(like and like.launches[-1].probed_apart),
             )
             start, history = time.monotonic(), []
             while True:

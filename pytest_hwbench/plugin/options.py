@@ -113,7 +113,7 @@ class Options:
     launches: int | None = _option(
         "--hw-launches",
         "N",
-        "take exactly this many launches (default: 5, 10 for a baseline, or until a verdict)",
+        "take exactly this many launches (default: 5, 16 for a baseline, or until a verdict)",
         values.count,
     )
     steps: int | None = _option(
@@ -139,6 +139,10 @@ class Options:
         return self.compare_baseline or self.paired
 
 
+INSTALLED_OPTIONS = pytest.StashKey[dict[str, bool]]()
+"""The options that were known before any conftest file added its own."""
+
+_MODES = ("save_baseline", "compare_baseline", "compare_ref", "compare_python")
 _FIELDS = [spec for spec in fields(Options) if spec.metadata]
 
 
@@ -163,13 +167,25 @@ def add_options(parser: pytest.Parser) -> None:
             parser.addini(_name(flag), f"default for {flag}", kind, None)
 
 
+def known_options(config: pytest.Config) -> dict[str, bool]:
+    """Every option that pytest has so far, and whether it takes a value. No public API says."""
+    return {
+        name: not str(option.attrs().get("action")).startswith(("store_", "count"))
+        for group in [config._parser._anonymous, *config._parser._groups]
+        for option in group.options
+        for name in option.names()
+    }
+
+
 def read_options(config: pytest.Config) -> Options:
     root = _project_root(config)
     found: dict[str, Any] = {"baseline_dir": root / "baselines"}
+    mode_given = any(config.getoption(mode) for mode in _MODES)
     for spec in _FIELDS:
         flag, parse = spec.metadata["flag"], spec.metadata["parse"]
         value, base = config.getoption(_name(flag)), config.invocation_params.dir
-        if value is None and spec.metadata["help"] != SUPPRESS:
+        overridden = mode_given and spec.name in _MODES
+        if value is None and not overridden and spec.metadata["help"] != SUPPRESS:
             value, base = (
                 _ini(config, _name(flag)),
                 config.inipath.parent if config.inipath else root,
@@ -201,7 +217,7 @@ def _ini(config: pytest.Config, name: str) -> Any:
 def _anchored(name: str, value: Any, base: Path) -> Any:
     """Make a path absolute, and check what it must point to."""
     if isinstance(value, Path):
-        path = base / value.expanduser()
+        path = Path(os.path.normpath(base / value.expanduser()))
         if path.exists() and path.is_dir() != (name == "baseline_dir"):
             raise HwbenchError(f"{path} is {'a' if path.is_dir() else 'not a'} folder")
         return path
@@ -220,8 +236,7 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
 
 
 def _check_modes(options: Options) -> None:
-    modes = ("save_baseline", "compare_baseline", "compare_ref", "compare_python")
-    chosen = [f"--{mode.replace('_', '-')}" for mode in modes if getattr(options, mode)]
+    chosen = [f"--{mode.replace('_', '-')}" for mode in _MODES if getattr(options, mode)]
     if len(chosen) > 1:
         raise HwbenchError(
             f"{' and '.join(chosen)} can't be combined. To make baselines of a comparing run, "

@@ -7,6 +7,7 @@ so that its fixtures stay alive.
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import tempfile
@@ -21,6 +22,7 @@ import pytest
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.side import Side, Site
 from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
+from pytest_hwbench.plugin.options import INSTALLED_OPTIONS, known_options
 from pytest_hwbench.plugin.session import Session, name_in_file
 from pytest_hwbench.worker import protocol
 from pytest_hwbench.worker.boot import is_installed, relocate
@@ -83,7 +85,7 @@ def side_in_ref(session: Session, item: pytest.Item, ours: Side) -> Iterator[Sid
         *([f"--hw-batch-size={case.batch_size}"] if session.options.batch_size else []),
         f"--import-mode={session.config.option.importmode}",
         *(["-n0"] if session.config.pluginmanager.hasplugin("xdist") else []),
-        *("-m", "", "-k", ""),
+        *("-m", "", "-k", "", "-rfEs"),
     ]
     with connection, tempfile.TemporaryFile() as output:
         with theirs:
@@ -128,16 +130,14 @@ def _side(message: dict[str, object], site: Site, ours: Side, label: str) -> Sid
 
 
 def _project_options(config: pytest.Config) -> list[str]:
-    """The part of the command line that the project's own conftest files define."""
-    # pytest has no public list of options. Those added outside a group are kept in `_anonymous`.
-    takes_value = {
-        name: not str(option.attrs().get("action")).startswith(("store_", "count"))
-        for option in config._parser._anonymous.options
-        for name in option.names()
-    }
-    words = iter(config.invocation_params.args)
+    """The part of the command line that configures the project, and not this run's reports."""
+    installed = config.stash.get(INSTALLED_OPTIONS, {})
+    takes_value = {k: v for k, v in known_options(config).items() if k not in installed}
+    takes_value |= dict.fromkeys(["-p", "-o", "--override-ini", "-c", "--config-file"], True)
+    added = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    words = iter([*added, *config.invocation_params.args])
     kept = []
     for word in words:
-        if word.partition("=")[0] in takes_value:
+        if word.partition("=")[0] in takes_value or word[:2] in takes_value:
             kept += [word, next(words, "")] if takes_value.get(word) else [word]
     return kept

@@ -51,7 +51,7 @@ class Recorder:
             except HwbenchError as error:
                 self._errors.append(f"the baseline of {case.id} was not saved: {error}")
 
-    def finish(self, errors: list[str]) -> list[str]:
+    def finish(self, errors: list[str], status: int) -> list[str]:
         """Write the results file, and return all that fails the run as a whole."""
         options = self._options
         errors = [*errors, *self._errors]
@@ -66,7 +66,18 @@ class Recorder:
         ]
         if options.json:
             now = datetime.now(UTC).replace(microsecond=0)
-            results = Results(format=FORMAT, created_at=now, errors=errors, cases=self._cases)
+            folder = options.baseline_dir
+            explained = errors or any(case.outcome == "failed" for case in self._cases)
+            other = f"pytest ended with status {status:d}, for a reason outside these cases"
+            results = Results(
+                format=FORMAT,
+                created_at=now,
+                baseline_dir=folder.relative_to(options.root).as_posix()
+                if folder.is_relative_to(options.root)
+                else None,
+                errors=errors if explained or status == pytest.ExitCode.OK else [other],
+                cases=self._cases,
+            )
             try:
                 write_record(options.json, results)
             except HwbenchError as error:

@@ -108,7 +108,7 @@ class Session:
                 raise pytest.UsageError(f"--compare-ref: {error}") from None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self.collection_failed |= report.failed
+        self.collection_failed |= not report.passed
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
@@ -163,7 +163,7 @@ class Session:
         if self._records and (
             self._errors or options.comparing or options.save_baseline or options.json
         ):
-            self._errors = self._recorder.finish(self._errors)
+            self._errors = self._recorder.finish(self._errors, session.exitstatus)
             if self._errors and session.exitstatus in (
                 pytest.ExitCode.OK,
                 pytest.ExitCode.NO_TESTS_COLLECTED,

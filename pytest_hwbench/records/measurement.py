@@ -90,6 +90,8 @@ class Launch(Record):
     """The mean over the ranks, from the first step of the warm-up."""
     probes: dict[str, Seconds] = {}
     """Each probe's mean time."""
+    probed_apart: bool = False
+    """Whether the probes ran after the launch, and not between its turns."""
 
     @property
     def seconds(self) -> float:

@@ -66,6 +66,8 @@ class CaseResult(Record):
 class Results(Record):
     format: Literal[1]
     created_at: AwareDatetime
+    baseline_dir: str | None = None
+    """The run's baseline folder, if it is inside the project: from the project's root."""
     errors: list[str] = Field(default_factory=list)
     """What failed the run as a whole, such as hardware that was asked for and is absent."""
     cases: list[CaseResult]

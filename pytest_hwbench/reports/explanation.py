@@ -131,8 +131,6 @@ def _next_steps(
 def _why_it_fails(case: CaseResult, policy: Policy) -> str:
     if case.change and case.change.estimate < -policy.max_slowdown:
         return f"nothing excuses more than {percent(policy.max_slowdown)} (--hw-max-slowdown)"
-    return (
-        "under the nightly profile"
-        if case.verdict == "machine-slower"
-        else "by --hw-fail-inconclusive"
-    )
+    if case.verdict == "inconclusive" and policy.fail_inconclusive:
+        return "by --hw-fail-inconclusive"
+    return "the nightly profile fails a slower run, whatever the cause"

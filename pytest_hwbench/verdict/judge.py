@@ -6,7 +6,10 @@ from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.verdict import speed, training
 from pytest_hwbench.verdict.interval import MIN_LAUNCHES
 
-NOTHING_COMPARED = "this run was asked to compare, and it compared nothing"
+NOTHING_COMPARED = (
+    "this run was asked to compare, and it compared nothing "
+    "(if every case is rightly new in a paired run, name one with --hw-accept)"
+)
 
 
 def judge(
@@ -83,7 +86,13 @@ def fails(judgement: Judgement, policy: Policy) -> bool:
         case "machine-slower":
             return policy.profile == "nightly" or is_too_slow(judgement, policy)
         case "inconclusive":
-            return policy.fail_inconclusive or is_too_slow(judgement, policy)
+            # Slower by the machine or by the code: the nightly profile fails either.
+            raw, threshold = judgement.change, policy.threshold
+            slower = raw is not None and raw.estimate <= -threshold and raw.high < -threshold / 2
+            nightly = policy.profile == "nightly" and judgement.adjusted_change is not None
+            return (
+                policy.fail_inconclusive or is_too_slow(judgement, policy) or (nightly and slower)
+            )
     return False
 
 
@@ -99,4 +108,9 @@ def conclude(measurement: Measurement, comparison: Comparison, policy: Policy) -
 
 def compared_nothing(cases: list[CaseResult]) -> bool:
     """Whether a comparing run would be green only for want of anything to compare."""
-    return all(case.verdict in (None, "no-baseline") and case.outcome != "failed" for case in cases)
+    return not any(
+        case.verdict not in (None, "no-baseline", "new")
+        or case.outcome == "failed"
+        or case.policy.waived
+        for case in cases
+    )

@@ -7,7 +7,7 @@ from pytest_hwbench.verdict.interval import MAX_LAUNCHES, MIN_LAUNCHES
 
 PLAIN_LAUNCHES = 5
 """Also the fewest that a comparison stops at, so that its results can become a baseline."""
-BASELINE_LAUNCHES = 10
+BASELINE_LAUNCHES = 16
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from pytest_hwbench.verdict.interval import Estimate
 SERVER_NOISE = 0.003
 # What the probes fail to follow of a machine's drift: a constant, and a share of the drift.
 DRIFT_NOISE = 0.012
-PROBE_ERROR = 0.2
+PROBE_ERROR = 0.15
 PROBE_WEIGHTS = {"compute": 0.6, "memory": 0.2, "dispatch": 0.2, "all_reduce": 0.1}
 
 
@@ -83,6 +83,8 @@ def _what_moves_probes(baseline: Measurement, candidate: Measurement) -> list[st
     differs = {
         "the driver": old.driver != new.driver,
         "the thread count": old.threads != new.threads,
+        "the way that they ran": baseline.launches[-1].probed_apart
+        != candidate.launches[-1].probed_apart,
         **{
             name: old.stack.get(name) != new.stack.get(name)
             for name in ("torch", "python", "cuda", "cudnn")

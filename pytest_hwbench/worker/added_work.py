@@ -12,7 +12,7 @@ from pytest_hwbench.worker.backends import Backend
 def add_work(training: Training, products: int, backend: Backend) -> Training:
     if not products:
         return training
-    side = backend.probe_matrix_side // 4
+    side = 64 if backend.device.type == "cpu" else 1024
     matrix = torch.full((side, side), 1 / side, device=backend.device)
     product = torch.empty_like(matrix)
 

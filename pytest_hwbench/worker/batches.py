@@ -1,5 +1,6 @@
 """Reading a user's batches, whatever their structure."""
 
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -26,10 +27,8 @@ def endless(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def in_flight(batches: Iterable[Any]) -> int:
-    """How many batches a DataLoader's processes prepare ahead."""
-    if isinstance(batches, torch.utils.data.DataLoader):
-        return batches.num_workers * (batches.prefetch_factor or 0)
-    return 0
+    """How many batches a loader's processes prepare ahead, even if a generator hides the loader."""
+    return len(multiprocessing.active_children()) * (getattr(batches, "prefetch_factor", 0) or 2)
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:

@@ -16,6 +16,7 @@ import json
 import runpy
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -87,7 +88,14 @@ class CheckoutFinder:
         if "." in name or name in sys.stdlib_module_names:
             return None
         spec = PathFinder.find_spec(name, [str(self._checkout / "src"), str(self._checkout)])
-        return spec if spec and spec.has_location else None
+        if spec is None or not spec.has_location:
+            return None
+        # A script such as evaluate.py may only share its name with a library.
+        owners = metadata.packages_distributions().get(name, [])
+        origins = [metadata.distribution(owner).read_text("direct_url.json") for owner in owners]
+        from_tree = any(self._tree.as_uri() in (origin or "") for origin in origins)
+        in_src = Path(str(spec.origin)).parent.parent == self._checkout / "src"
+        return spec if from_tree or in_src else None
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ from pytest_hwbench.worker.backends import Backend
 from pytest_hwbench.worker.protocol import Channel, Turn
 from pytest_hwbench.worker.stack import describe_stack
 
+_TUNING_STEPS = 2
+
 
 @dataclass(slots=True)
 class Step:
@@ -31,6 +33,7 @@ class StepClock:
         self._distributed = case.world_size > 1
         self._backend = backend
         self._channel = channel
+        self._taken = 0
         self._wanted = 0
         self._steps: list[Step] = []
         self._marks: list[Any] = []
@@ -53,6 +56,9 @@ class StepClock:
         self._steps.append(step)
         if len(self._steps) == self._wanted:
             self._channel.send("turn", **self._account())
+            if self._taken < _TUNING_STEPS <= self._taken + self._wanted:
+                self._backend.forget_autotuning()
+            self._taken += self._wanted
             self._await_turn()
 
     def _await_turn(self) -> None:

@@ -15,7 +15,7 @@ from pytest_hwbench.worker.protocol import Channel, Job
 from pytest_hwbench.worker.rank import run_rank
 
 
-def keep(job: Job, descriptors: list[int], scratch: Path) -> None:
+def keep(job: Job, descriptors: list[int], folder: Path) -> None:
     """Run a launch. The descriptors are its output, the keeper's channel and each rank's."""
     output, own, *ranks = descriptors
     os.dup2(output, 1)
@@ -24,7 +24,8 @@ def keep(job: Job, descriptors: list[int], scratch: Path) -> None:
     processes.die_with_parent()
     channel = Channel(own)
     channel.send("started", pid=os.getpid())
-    folder = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=scratch)
+    folder.mkdir()
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(job.devices) if job.case.backend == "cuda" else ""
 
     def start_rank() -> None:
@@ -32,7 +33,7 @@ def keep(job: Job, descriptors: list[int], scratch: Path) -> None:
         logging.disable(logging.NOTSET)
         processes.die_with_parent()
         rank = int(os.environ["RANK"])
-        run_rank(job, rank, Channel(ranks[rank]), Path(folder, "process-group"))
+        run_rank(job, rank, Channel(ranks[rank]), folder / "process-group")
 
     if job.case.world_size == 1:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
@@ -44,7 +45,7 @@ def keep(job: Job, descriptors: list[int], scratch: Path) -> None:
     else:
         logging.disable()  # The agent's account of a death would bury the rank's last output.
         try:
-            elastic_launch(_torchrun_config(job, Path(folder)), start_rank)()
+            elastic_launch(_torchrun_config(job, folder), start_rank)()
             channel.send("exited", rank=0, code=0)
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()

@@ -47,6 +47,8 @@ def _prepare(
     if case.compile:
         model = torch.compile(model)
     scaler = torch.amp.GradScaler(kind) if case.precision == "fp16" else None
+    if scaler:
+        _zero_momentum(optimizer)
     one = torch.ones((), device=backend.device)
     dtype = _AUTOCAST.get(case.precision)
 
@@ -69,13 +71,24 @@ def _prepare(
             scale = scaler.scale(one)
             scaler.step(optimizer)
             scaler.update()
-            skipped = scaler.scale(one) < scale
+            new_scale = scaler.scale(one)
+            skipped = (new_scale < scale) | (new_scale == 0)
         else:
             optimizer.step()
         optimizer.zero_grad()
         return loss.detach(), skipped
 
     return step
+
+
+def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD leaves its momentum uninitialised if the scaler skips the first step."""
+    if isinstance(optimizer, torch.optim.SGD):
+        for group in optimizer.param_groups:
+            if group["fused"] and group["momentum"]:
+                for parameter in group["params"]:
+                    state = optimizer.state[parameter]
+                    state.setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 def _checked(loss: Any, device_type: str) -> torch.Tensor:

@@ -38,13 +38,19 @@ def _follow(file: str, package: str, function: str | None, seen: set[str]) -> No
 
 
 def _imports(file: str, function: str | None) -> Iterator[tuple[str, list[str]]]:
-    """The unconditional imports at the top of a file and of one function in it."""
+    """The unconditional imports at the top of a file, in one function, and in those it names."""
     try:
         statements = ast.parse(Path(file).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return
+    functions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
+    wanted = [function]
+    for name in wanted:
+        if name and (found := functions.pop(name, None)):
+            statements.extend(found.body)
+            wanted.extend(node.id for node in ast.walk(found) if isinstance(node, ast.Name))
     for statement in statements:
-        if isinstance(statement, ast.FunctionDef) and statement.name == function:
+        if isinstance(statement, ast.Try | ast.With):
             statements.extend(statement.body)
         elif isinstance(statement, ast.Import):
             yield from ((alias.name, []) for alias in statement.names)

@@ -5,6 +5,7 @@ Stored baselines hold these timings: a probe whose work changes needs a new name
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -13,47 +14,59 @@ from pytest_hwbench.worker.backends import Backend
 from pytest_hwbench.worker.protocol import Channel
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Sizes:
+    """Enough work for each probe to last milliseconds on the fastest device of its kind."""
+
+    matrix_side: int
+    products: int
+    sweep_mib: int
+    sweeps: int
+    reductions: int
+
+
+_CPU = _Sizes(matrix_side=256, products=16, sweep_mib=64, sweeps=1, reductions=1)
+_GPU = _Sizes(matrix_side=4096, products=8, sweep_mib=256, sweeps=64, reductions=32)
+
+
 def serve_probes(case: Case, backend: Backend, channel: Channel) -> None:
     """Time every probe once a turn."""
-    probes = _build(case, backend)
-    for probe in probes.values():
-        probe()
+    probes = _build(case, backend.device)
+    for _, operation in probes.values():
+        operation()
     channel.send("ready")
     while channel.next_turn():
         seconds = {}
-        for name, probe in probes.items():
+        for name, (count, operation) in probes.items():
+            if backend.device.type != "cpu":
+                operation()  # Untimed: the device has just changed processes.
             if case.world_size > 1:
                 torch.distributed.barrier()
             backend.synchronize()
             start = time.perf_counter()
-            probe()
+            for _ in range(count):
+                operation()
             backend.synchronize()
             seconds[name] = time.perf_counter() - start
         channel.send("turn", seconds=seconds)
 
 
-def _build(case: Case, backend: Backend) -> dict[str, Callable[[], object]]:
-    device, side = backend.device, backend.probe_matrix_side
+def _build(case: Case, device: torch.device) -> dict[str, tuple[int, Callable[[], object]]]:
+    """Each probe's operation, and how often to repeat it."""
+    sizes = _CPU if device.type == "cpu" else _GPU
     half = device.type != "cpu" and case.precision in ("fp16", "bf16")
+    side = sizes.matrix_side * (2 if half else 1)
     # Random values, since a GPU draws less power on constant ones and so throttles later.
     matrix = torch.randn(side, side, device=device, dtype=torch.float16 if half else None)
     product = torch.empty_like(matrix)
-    sweep = torch.zeros(backend.probe_sweep_bytes // 4, device=device)
+    sweep = torch.zeros(sizes.sweep_mib * 2**18, device=device)
     tiny = torch.zeros(4, device=device)
     message = sweep[: len(sweep) // 16]
-
-    def repeat(count: int, operation: Callable[[], object]) -> Callable[[], None]:
-        def probe() -> None:
-            for _ in range(count):
-                operation()
-
-        return probe
-
-    probes: dict[str, Callable[[], object]] = {
-        "compute": repeat(16, lambda: torch.mm(matrix, matrix, out=product)),
-        "memory": repeat(1, lambda: sweep.neg_()),
-        "dispatch": repeat(1000, lambda: tiny.add(1)),
+    probes: dict[str, tuple[int, Callable[[], object]]] = {
+        "compute": (sizes.products, lambda: torch.mm(matrix, matrix, out=product)),
+        "memory": (sizes.sweeps, sweep.neg_),
+        "dispatch": (1000, lambda: tiny.add(1)),
     }
     if case.world_size > 1:
-        probes["all_reduce"] = repeat(1, lambda: torch.distributed.all_reduce(message))
+        probes["all_reduce"] = (sizes.reductions, lambda: torch.distributed.all_reduce(message))
     return probes

@@ -2,6 +2,7 @@
 
 A rank is sent `{"steps": n}`, and answers with messages whose `kind` is:
 
+started    its `pid`
 ready      set-up is over
 turn       the steps it was asked for (see `Turn`)
 compiling  `active` says whether a compilation began or ended

@@ -3,6 +3,7 @@
 import faulthandler
 import importlib
 import importlib.util
+import os
 import random
 import signal
 import sys
@@ -28,8 +29,9 @@ _NO_ROOM = ("out of memory", "busy or unavailable", "ALLOC_FAILED", "can't alloc
 def run_rank(job: Job, rank: int, channel: Channel, store: Path) -> None:
     """Work until ended from outside."""
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    channel.send("started", pid=os.getpid())
     job = replace(job, case=replace(job.case, rank=rank))
     try:
         torch.set_num_threads(job.threads)

@@ -9,6 +9,7 @@ every process that descends from it and removes their temporary files.
 import gc
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -50,7 +51,9 @@ def _import_libraries(factory: Factory) -> None:
 
     if _TORCH_ONLY not in sys.argv:
         preload(factory)
-        if torch.cuda.is_initialized():
+        if (child := os.fork()) == 0:
+            os._exit(torch.cuda._is_in_bad_fork())
+        if os.waitpid(child, 0)[1]:
             # A library opened the GPU on import, and a fork can't use it after that.
             os.execv(sys.executable, [*sys.orig_argv, _TORCH_ONLY])
     # Otherwise a worker's first full collection would copy every preloaded page, mid-step.
@@ -66,13 +69,13 @@ def _serve(connection: socket.socket, scratch: Path) -> None:
         if not request:
             return
         with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+            while ended := os.waitpid(-1, os.WNOHANG)[0]:
+                shutil.rmtree(scratch / str(ended), ignore_errors=True)
         if os.fork() == 0:
             try:
                 connection.close()
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                keep(Job.from_json(request), descriptors, scratch)
+                keep(Job.from_json(request), descriptors, scratch / str(os.getpid()))
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -20,6 +20,7 @@ PIXELS = 32
 MEAN = (0.4914, 0.4822, 0.4465)
 DEVIATION = (0.2470, 0.2435, 0.2616)
 LEARNING_RATES: dict[Scale, float] = {"small": 0.001, "full": 0.1}
+FULL_BATCH_SIZE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,13 @@ def _training(case: Case, model: nn.Module, loader_workers: int | None) -> Train
         case, CIFAR_10, classes=CLASSES, pixels=PIXELS, augment=augment, workers=loader_workers
     )
     flops = _image_flops(model)
+    rate = LEARNING_RATES[case.scale]
+    if case.scale == "full":
+        rate *= min(1, case.global_batch_size / FULL_BATCH_SIZE)  # Smaller batches would diverge.
+    if case.batch_size == 1:
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.register_forward_pre_hook(_freeze_on_one_pixel)
     layout = torch.channels_last if case.backend == "cuda" else torch.contiguous_format
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:
@@ -71,9 +79,14 @@ def _training(case: Case, model: nn.Module, loader_workers: int | None) -> Train
         model=model.to(memory_format=layout),
         batches=batches,
         loss=loss,
-        optimizer=sgd(case, LEARNING_RATES[case.scale]),
+        optimizer=sgd(case, rate),
         flops=lambda batch: len(batch["images"]) * flops,
     )
+
+
+def _freeze_on_one_pixel(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+    """One pixel of one image has no batch statistics, so the running ones stand in."""
+    layer.training = inputs[0].shape[2:].numel() > 1
 
 
 @cache

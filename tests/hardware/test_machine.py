@@ -27,6 +27,8 @@ def test_only_visible_gpus_are_used(gpus, monkeypatch, visible, ids):
     ("cards", "visible", "case", "reason"),
     [
         (None, None, Case(device="v100"), "version mismatch"),
+        ([V100, None], "1", Case(device="v100"), "GPU 1 did not answer"),
+        ([None, V100], None, Case(device="v100", world_size=2), f"only 1 x {V100}"),
         ([V100], "", Case(device="v100"), "hides every GPU"),
         ([V100], None, Case(device="v100", world_size=8), f"only 1 x {V100}"),
         ([V100], None, Case(device="cuda", precision="bf16"), "has no bf16"),

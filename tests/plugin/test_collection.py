@@ -144,7 +144,7 @@ def test_a_comparing_run_that_compared_nothing_is_an_error(project):
     project.write("test_plain.py", "def test_plain(): pass")
     result = project.run("--compare-baseline")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stdout.fnmatch_lines(["*compared nothing"])
+    result.stdout.fnmatch_lines(["*compared nothing*"])
 
 
 @pytest.mark.parametrize(
@@ -174,3 +174,16 @@ def test_an_unrelated_run_imports_nothing_heavy(project):
         """,
     )
     project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_a_mode_on_the_command_line_overrides_the_ini_files(project):
+    project.pytester.makeini("[pytest]\ncompare_baseline = true")
+    project.write("test_plain.py", "def test_plain(): pass")
+    project.run().stdout.fnmatch_lines(["*compared nothing*"])
+    project.run("--save-baseline").stdout.fnmatch_lines(["*no benchmark ran"])
+
+
+def test_the_results_file_shows_a_failure_outside_its_cases(project):
+    project.write("test_plain.py", "def test_plain(): raise KeyboardInterrupt")
+    project.run()
+    assert "pytest ended with status 2" in (project.path / "results.json").read_text()

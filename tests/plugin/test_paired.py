@@ -22,7 +22,9 @@ def make_python(folder, *path):
 
 
 def test_the_ref_runs_its_own_benchmark_and_the_tree_is_untouched(project):
-    project.write("conftest.py", 'def pytest_addoption(parser): parser.addoption("--nap")')
+    project.write(
+        "conftest.py", 'def pytest_addoption(parser): parser.getgroup("my").addoption("--nap")'
+    )
     napping = 'sleep={} * float(request.config.getoption("nap"))'
     fixture = """
         @pytest.fixture(autouse=True)
@@ -65,6 +67,7 @@ sys.meta_path.append(Finder)
 def test_the_ref_imports_its_own_src_package(project, tmp_path, install):
     init = project.write("src/mine/__init__.py", "")
     project.write("src/mine/model.py", "WIDTH = 8")
+    project.write("sympy.py", "raise SystemExit('not the library of this name')")
     benchmark = project.benchmark(name="benchmarks/test_tiny.py")
     text = benchmark.read_text()
     benchmark.write_text(
@@ -82,17 +85,32 @@ def test_the_ref_imports_its_own_src_package(project, tmp_path, install):
     else:
         subprocess.run(["cp", "-r", init.parent, packages], check=True)
     flags = ["--compare-ref=HEAD", "--hw-launches=3", STEPS, "--hw-accept=test_tiny"]
-    result = project.pytester.run(python, "-m", "pytest", *flags, timeout=600)
+    result = project.pytester.run(
+        "env", "-u", "PYTHONPATH", python, "-P", "-m", "pytest", *flags, timeout=600
+    )
     result.assert_outcomes(passed=1, warnings=1)
     result.stdout.fnmatch_lines(["*work-changed (waived by --hw-accept): parameters 81 -> 161*"])
 
 
-def test_a_broken_ref_is_an_error_and_not_a_new_case(project):
-    project.write("test_tiny.py", "import no_such_module")
+def test_a_run_of_only_new_cases_compared_nothing(project):
+    project.write("file", "")
+    project.commit()
+    project.benchmark()
+    result = project.run("--compare-ref=main", "--hw-launches=3", STEPS)
+    result.assert_outcomes(passed=1)
+    assert result.ret == main(["compare", "results.json"]) == pytest.ExitCode.USAGE_ERROR
+    assert main(["compare", "results.json", "--accept=test_tiny"]) == 0
+
+
+@pytest.mark.parametrize(
+    "text", ["import no_such", "import pytest; pytest.importorskip('no_such')"]
+)
+def test_a_broken_ref_is_an_error_and_not_a_new_case(project, text):
+    project.write("test_tiny.py", text)
     project.commit()
     project.benchmark()
     project.run("--compare-ref=main").assert_outcomes(failed=1)
-    assert "No module named 'no_such_module'" in project.cases[0]["error"]
+    assert "No module named 'no_such'" in project.cases[0]["error"]
 
 
 def test_another_interpreter_needs_neither_pytest_nor_this_plugin(project, tmp_path):

@@ -15,7 +15,7 @@ def test_save_compare_regress_and_accept(project, capsys):
     project.run("--save-baseline", STEPS).assert_outcomes(passed=1)
     [path] = project.path.glob("baselines/*/*.json")
     saved = path.read_bytes()
-    assert len(json.loads(saved)["measurement"]["launches"]) == 10
+    assert len(json.loads(saved)["measurement"]["launches"]) == 16
 
     project.run(
         "--compare-baseline", "--hw-threshold=90%", "--hw-max-slowdown=90%"

@@ -60,6 +60,8 @@ def test_two_launches_give_no_verdict(measured):
         (0.85, 1, {}, "pr", "improved", "passed"),
         (1, 1.15, {}, "pr", "machine-slower", "warned"),
         (1, 1.15, {}, "nightly", "machine-slower", "failed"),
+        (1.04, 1.2, {}, "pr", "inconclusive", "warned"),
+        (1.04, 1.2, {}, "nightly", "inconclusive", "failed"),
         (1, 1.5, {}, "pr", "machine-slower", "failed"),
         (1, 0.92, {}, "pr", "unchanged", "passed"),
         (1.15, 1 / 1.15, {}, "pr", "regressed", "failed"),

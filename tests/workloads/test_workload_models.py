@@ -53,7 +53,12 @@ def test_importing_the_factories_imports_no_torch():
         (gpt2_clm, 124_439_808, {"lr": 5e-5, "weight_decay": 0}, 1.0),
         (bert_ner, 334_101_513, {"lr": 5e-5, "weight_decay": 0}, 1.0),
         (vit_food101, 85_876_325, {"lr": 2e-5, "weight_decay": 0}, 1.0),
-        (cifar_resnet50, 23_528_522, {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}, None),
+        (
+            cifar_resnet50,
+            23_528_522,
+            {"lr": 0.1 / 128, "momentum": 0.9, "weight_decay": 5e-4},
+            None,
+        ),
     ],
 )
 def test_full_scale_is_the_published_recipe(factory, parameters, settings, max_grad_norm):
@@ -172,3 +177,10 @@ def test_synthetic_batches_follow_the_seed_and_cycle(factory, first_batches):
 def test_dropout_must_be_a_probability(factory):
     with pytest.raises(HwbenchError, match="dropout must be at least 0 and less than 1, not 10"):
         small(factory, dropout=10)
+
+
+def test_the_resnet_trains_on_a_batch_of_one():
+    training = cifar_resnet50(Case(batch_size=1))
+    before = training.model.fc.weight.clone()
+    assert all(0 < loss < 10 for loss in train(training, 3))
+    assert not training.model.fc.weight.equal(before)

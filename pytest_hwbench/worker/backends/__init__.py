@@ -11,8 +11,6 @@ from pytest_hwbench.worker.protocol import Job
 
 class Backend(Protocol):
     device: torch.device
-    probe_matrix_side: int
-    probe_sweep_bytes: int
 
     def join_group(self, store_url: str, rank: int, world_size: int) -> None: ...
 
@@ -27,6 +25,9 @@ class Backend(Protocol):
     def synchronize(self) -> None: ...
 
     def peak_memory_bytes(self) -> int: ...
+
+    def forget_autotuning(self) -> None:
+        """Leave the memory that the first steps used for tuning out of the peak."""
 
     def versions(self) -> dict[str, str]: ...
 

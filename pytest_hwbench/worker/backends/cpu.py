@@ -11,9 +11,6 @@ from pytest_hwbench.worker.protocol import Job
 
 
 class CpuBackend:
-    probe_matrix_side = 256
-    probe_sweep_bytes = 64 * 2**20
-
     def __init__(self, job: Job) -> None:
         first = job.case.rank * job.threads
         os.sched_setaffinity(0, map(int, job.devices[first : first + job.threads]))
@@ -38,6 +35,9 @@ class CpuBackend:
     def peak_memory_bytes(self) -> int:
         """The peak of resident memory, beyond what the preloaded libraries take."""
         return max(0, _status_bytes("VmHWM") - self._preloaded_bytes)
+
+    def forget_autotuning(self) -> None:
+        """Nothing is autotuned on a CPU."""
 
     def versions(self) -> dict[str, str]:
         return {}

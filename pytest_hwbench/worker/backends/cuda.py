@@ -11,9 +11,6 @@ from pytest_hwbench.worker.protocol import Job
 
 
 class CudaBackend:
-    probe_matrix_side = 2048
-    probe_sweep_bytes = 256 * 2**20
-
     def __init__(self, job: Job) -> None:
         if not torch.cuda.is_available():
             cause = (
@@ -44,7 +41,7 @@ class CudaBackend:
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         # From pageable memory the copy would wait for the device to finish the last step.
         if tensor.is_cpu and not tensor.is_pinned():
-            tensor = tensor.contiguous().pin_memory()
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return tensor.to(self.device, non_blocking=True)
 
     def mark(self) -> torch.cuda.Event:
@@ -60,6 +57,9 @@ class CudaBackend:
 
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated()
+
+    def forget_autotuning(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
 
     def versions(self) -> dict[str, str]:
         return {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}

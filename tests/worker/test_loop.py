@@ -1,0 +1,71 @@
+import itertools
+
+import pytest
+import torch
+
+from pytest_hwbench import Case, Training
+from pytest_hwbench.worker.loop import train
+
+
+class Enough(Exception):
+    pass
+
+
+class Host:
+    """The back end and the clock, for a loop that runs in this process."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, steps):
+        self.wanted, self.steps = steps, []
+
+    def move(self, batch):
+        return batch
+
+    def start(self, **facts):
+        self.facts = facts
+
+    def tick(self, step):
+        self.steps.append(step)
+        if len(self.steps) == self.wanted:
+            raise Enough
+
+
+def run(steps, loss, optimizer=torch.optim.SGD, batches=None):
+    model, host = torch.nn.Linear(1, 1, bias=False), Host(steps)
+    torch.nn.init.ones_(model.weight)
+    training = Training(
+        model=model,
+        batches=batches or itertools.repeat(torch.ones(1, 1)),
+        loss=lambda model, batch: loss(model.weight.sum(), len(host.steps)),
+        optimizer=optimizer,
+    )
+    with pytest.raises(Enough):
+        train(training, Case(precision="fp16", batch_size=1), host, host)
+    return host, model.weight.item()
+
+
+def test_steps_stay_skipped_after_the_scale_has_fallen_to_zero():
+    host, weight = run(200, lambda weight, step: (weight - 1).sqrt())
+    assert all(step.skipped for step in host.steps)
+    assert weight == 1
+
+
+def test_fused_momentum_survives_a_skipped_first_step():
+    torch.use_deterministic_algorithms(True)  # Fills uninitialised memory with NaN.
+    try:
+        host, weight = run(
+            3,
+            lambda weight, step: weight * (1 if step else 1e38),
+            lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.5, fused=True),
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [bool(step.skipped) for step in host.steps] == [True, False, False]
+    assert weight == pytest.approx(1 - 0.1 - 0.15)
+
+
+def test_a_loader_behind_a_generator_still_counts_as_working_ahead():
+    loader = torch.utils.data.DataLoader(torch.ones(8, 1), num_workers=1)
+    host, _ = run(1, lambda weight, step: weight, batches=(batch for batch in loader))
+    assert host.facts["batches_in_flight"] >= 2
