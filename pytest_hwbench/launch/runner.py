@@ -73,8 +73,9 @@ class Runner:
         self._workers = Workers(server, side.job, self._name)
 
     def take_first_step(self) -> None:
-        real_data = self._side.job.case.data != "synthetic"
-        ready = self._workers.collect(PREPARATION_TIMEOUT_SECONDS if real_data else self._timeout)
+        case = self._side.job.case
+        prepares = case.compile or case.data != "synthetic"
+        ready = self._workers.collect(PREPARATION_TIMEOUT_SECONDS if prepares else self._timeout)
         self.run(1)
         self._seconds_to_first_step = time.monotonic() - self._started
         self.work = Work(**ready[0]["work"], samples_per_step=self.steps[0].samples)
