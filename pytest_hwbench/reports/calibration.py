@@ -36,7 +36,7 @@ def calibration_report(series: Series) -> str:
             ),
             f"unchanged: {_summary(series.unchanged)}",
             f"slowed:    {_summary(series.slowed)}",
-            "smallest slowdown caught 9 times in 10, scaling the unchanged trials: "
+            "smallest slowdown caught 9 times in 10, estimated from the unchanged trials: "
             + (f"{smallest:.2%}" if smallest else "none up to 100%"),
         ]
     )

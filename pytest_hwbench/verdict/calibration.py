@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pytest_hwbench.records.measurement import Launch, Measurement
 from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.verdict.interval import MAX_LAUNCHES
 from pytest_hwbench.verdict.judge import judge
 from pytest_hwbench.verdict.peers import Peer
 
@@ -25,16 +26,21 @@ class Trial:
         return comparison.reference, measurement
 
     def fails_by(self, peer: Peer, threshold: float) -> bool:
-        """Peers run one side after the other, so they get launches that did not overlap."""
+        """Peers run one side after the other, so they get launches that followed each other."""
         reference, candidate = self.sides
-        return peer.fails(reference.launches[:2], candidate.launches[-2:], threshold)
+        return peer.fails(reference.launches[-4:][:2], candidate.launches[-2:], threshold)
 
     def would_catch(self, slowdown: float) -> bool:
-        """Whether these same launches would have been `regressed`, had each step been longer."""
+        """Whether longer steps would be `regressed` by the last look, with this trial's noise.
+
+        The launches are repeated up to the limit. That keeps the error of this trial's estimate,
+        which a longer run would shrink, so the answer leans toward no.
+        """
         reference, candidate = self.sides
-        launches = [_slowed(launch, slowdown) for launch in candidate.launches]
-        slower = candidate.model_copy(update={"launches": launches})
         method = self.case.comparison.method if self.case.comparison else "stored"
+        slower = _repeated(candidate, [_slowed(launch, slowdown) for launch in candidate.launches])
+        if method != "stored":
+            reference = _repeated(reference, reference.launches)
         return judge(reference, slower, method, self.case.policy).verdict == "regressed"
 
 
@@ -50,15 +56,16 @@ class Series:
         return self.unchanged[0].case.policy.threshold
 
     def smallest_detectable(self) -> float | None:
-        """The least added step time, up to 100%, that nine trials in ten would have caught.
-
-        It is an upper bound: a live run would go on sampling where these trials had stopped.
-        """
+        """The least added step time, up to 100%, that nine trials in ten would have caught."""
         needed = math.ceil(_DETECTION_RATE * len(self.unchanged))
         for multiple in range(round(self.threshold / _STEP), round(1 / _STEP) + 1):
             if sum(trial.would_catch(multiple * _STEP) for trial in self.unchanged) >= needed:
                 return multiple * _STEP
         return None
+
+
+def _repeated(measurement: Measurement, launches: list[Launch]) -> Measurement:
+    return measurement.model_copy(update={"launches": launches * (MAX_LAUNCHES // len(launches))})
 
 
 def _slowed(launch: Launch, slowdown: float) -> Launch:
