@@ -113,7 +113,7 @@ class Options:
     launches: int | None = _option(
         "--hw-launches",
         "N",
-        "take exactly this many launches (default: 5, 16 for a baseline, or until a verdict)",
+        "take exactly this many launches (default: 4, 16 for a baseline, or until a verdict)",
         values.count,
     )
     steps: int | None = _option(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pytest_hwbench.records.judgement import Verdict
 from pytest_hwbench.verdict.interval import MAX_LAUNCHES, MIN_LAUNCHES
 
-PLAIN_LAUNCHES = 5
-"""Also the fewest that a comparison stops at, so that its results can become a baseline."""
+PLAIN_LAUNCHES = 4
 BASELINE_LAUNCHES = 16
+_FEWEST_COMPARED = 5  # so that a comparing run's results can become a usable baseline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,4 +27,4 @@ class Sampling:
             return True
         if self.wanted:
             return launches >= self.wanted
-        return launches >= PLAIN_LAUNCHES and verdict != "inconclusive"
+        return launches >= _FEWEST_COMPARED and verdict != "inconclusive"
