@@ -51,6 +51,14 @@ class Pace:
         return max(1, round(self.turn_seconds / step_seconds))
 
 
+def loader_turn_steps(batches_in_flight: int, timed_steps: int) -> int:
+    """The shortest turn that keeps a loader's processes from gaining much while paused.
+
+    A sleep or a read goes on through a pause, so each process may gain up to a batch from one.
+    """
+    return min(3 * batches_in_flight, math.ceil(timed_steps / 2))
+
+
 def has_settled(seconds: Sequence[float], plan: Plan | None, batches_in_flight: int = 0) -> bool:
     """Whether the warm-up is over: the latest steps are no faster than those before them."""
     count = len(seconds)

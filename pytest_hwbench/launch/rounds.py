@@ -138,7 +138,9 @@ class Rounds:
         warmup_steps = max(len(runner.steps) for runner in runners)
         step_seconds = max(runner.step_seconds for runner in runners)
         timed_steps = self._timed_steps or self._pace.timed_steps(step_seconds, self._plan)
-        turn_steps = self._pace.turn_steps(step_seconds)
+        usual_steps = self._pace.turn_steps(step_seconds)
+        in_flight = max(runner.batches_in_flight for runner in runners)
+        turn_steps = max(usual_steps, pacing.loader_turn_steps(in_flight, timed_steps))
         self._plan = self._plan or Plan(warmup_steps, timed_steps)
         for runner in runners:
             while (behind := warmup_steps - len(runner.steps)) > 0:
@@ -150,7 +152,8 @@ class Rounds:
             for runner in runners[:: -1 if turn % 2 else 1]:  # ABBA cancels a steady drift.
                 runner.run(min(turn_steps, timed_steps - taken))
             if prober and turn % probe_every == 0:
-                prober.run()
+                for _ in range(turn_steps // usual_steps):
+                    prober.run()
 
     def _sample(self, runner: Runner, prober: Prober) -> Sample:
         launch = runner.record(prober.means(), self.apart)

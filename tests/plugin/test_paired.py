@@ -217,7 +217,7 @@ def test_slowdowns_that_hide_from_a_median_are_caught(project, marker, each_step
     write("", 0)
     project.commit()
     write(each_step, load_seconds)
-    project.run("--compare-ref=main", STEPS).assert_outcomes(failed=1)
+    project.run("--compare-ref=main", "--hw-steps=20").assert_outcomes(failed=1)
     [case] = project.cases
     assert case["verdict"] == "regressed"
     assert case["change"]["estimate"] < -0.3
