@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench test lint type
+.PHONY: bench speed test lint type
 
 bench: .venv/installed
 	$(BIN)/pytest benchmarks -m headline $(ARGS)
+
+speed: .venv/installed
+	$(BIN)/python -m speed $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest tests $(ARGS)

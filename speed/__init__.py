@@ -1,0 +1,1 @@
+"""What the harness itself costs: `python -m speed`. docs/speed.md has the figures."""

@@ -1,0 +1,157 @@
+"""The harness against other loops over the same steps, in alternating turns on one device."""
+
+import math
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from pytest_hwbench import workloads
+from pytest_hwbench.case import Case, Precision
+from pytest_hwbench.hardware.machine import Machine
+from pytest_hwbench.launch.pacing import Pace
+from pytest_hwbench.launch.rounds import Prober
+from pytest_hwbench.launch.runner import Runner
+from pytest_hwbench.launch.side import Side, Site, locate
+from pytest_hwbench.launch.station import LocalStation
+from pytest_hwbench.scratch import scratch_folder
+from pytest_hwbench.worker.protocol import Factory, Job
+from speed.figures import Figure, mean_and_margin
+
+WORKLOADS = {
+    "mlp": {"small": 128, "full": 128},
+    "gpt2_clm": {"small": 2, "full": 8},
+    "bert_ner": {"small": 8, "full": 8},
+    "vit_food101": {"small": 8, "full": 64},
+    "cifar_resnet50": {"small": 16, "full": 128},
+}
+"""Each factory's batch sizes."""
+
+_TARGETS = {"bare": ("a bare loop", 0.99), "trainer": ("Trainer", 1.0)}
+_TIMEOUT_SECONDS = 300
+_WARMUP_STEPS = 6
+_WORKLOAD = Factory(
+    module="speed.loops", name="workload", file=str(Path(__file__).with_name("loops.py"))
+)
+
+
+def figures(
+    device: str, precision: Precision, launches: int, names: list[str] | None
+) -> Iterator[Figure]:
+    with closing(LocalStation(Machine())) as station:
+        for name in names or WORKLOADS:
+            case = Case(device=device, precision=precision)
+            case = replace(case, scale="small" if case.backend == "cpu" else "full")
+            case = replace(case, batch_size=WORKLOADS[name][case.scale])
+            yield from _against_rivals(station, case, name, launches)
+        for name in names or WORKLOADS:
+            if name != "mlp" and device == "cpu":
+                yield _further_launch(station, name)
+
+
+def _against_rivals(station: LocalStation, case: Case, name: str, count: int) -> Iterator[Figure]:
+    side = Side(site=Site.here(), job=Job(case=case, factory=_WORKLOAD, arguments={"name": name}))
+    loops = ["bare"] if name == "mlp" else ["bare", "trainer"]
+    with station.reserve(case, lambda: None):
+        with closing(Runner(side, station, _TIMEOUT_SECONDS)) as pilot:
+            pilot.take_first_step()
+            pilot.run(2 * _WARMUP_STEPS)
+        rounds = [_round(station, side, loops, pilot.step_seconds) for _ in range(count)]
+    step_ms = 1e3 * median(each["harness"] for each in rounds)
+    for loop in loops:
+        mean, margin = mean_and_margin([math.log(x[loop] / x["harness"]) for x in rounds])
+        rival, least = _TARGETS[loop]
+        yield Figure(
+            f"Throughput over {rival}: `{name}`, {step_ms:.2g} ms steps",
+            f"{math.exp(mean):.3f} ± {margin:.3f}",
+            f"≥ {least}",
+            math.exp(mean) >= least,
+        )
+
+
+def _round(
+    station: LocalStation, side: Side, loops: list[str], step_seconds: float
+) -> dict[str, float]:
+    """Fresh processes for every loop, and each one's seconds a step.
+
+    The harness is paced as in a plain run: paused between turns, with the probes in between.
+    """
+    pace = Pace.of(side.job.case.backend)
+    turn = pace.turn_steps(step_seconds)
+    warmup_turns = math.ceil(_WARMUP_STEPS / turn) + 1
+    timed_turns = math.ceil(pace.timed_steps(step_seconds, None) / turn)
+    with ExitStack() as stack:
+        runner = stack.enter_context(closing(Runner(side, station, _TIMEOUT_SECONDS)))
+        runner.take_first_step()
+        prober = stack.enter_context(closing(Prober(side, station)))
+        prober.wait_until_ready()
+        rivals = {loop: _Rival(station, side, loop, turn, stack) for loop in loops}
+
+        def harness() -> float:
+            prober.run()
+            runner.run(turn)
+            return sum(step.seconds for step in runner.steps[-turn:])
+
+        takers = {"harness": harness} | {loop: rival.take_turn for loop, rival in rivals.items()}
+        totals = dict.fromkeys(takers, 0.0)
+        for index in range(-warmup_turns, timed_turns):
+            for name in list(takers)[:: -1 if index % 2 else 1]:
+                seconds = takers[name]()
+                totals[name] += seconds if index >= 0 else 0
+    return {name: total / (timed_turns * turn) for name, total in totals.items()}
+
+
+class _Rival:
+    def __init__(
+        self, station: LocalStation, side: Side, loop: str, turn: int, stack: ExitStack
+    ) -> None:
+        address = str(stack.enter_context(scratch_folder()) / "socket")
+        listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        arguments: dict[str, Any] = {"loop": loop, "address": address, "turn": turn}
+        job = replace(
+            side.job,
+            factory=replace(_WORKLOAD, name="rival"),
+            arguments=side.job.arguments | arguments | {"lead": math.ceil(turn / 2)},
+        )
+        rival = replace(side, job=job, label="a rival")
+        self._workers = stack.enter_context(closing(station.launch(rival, f"the {loop} loop")))
+        listener.settimeout(_TIMEOUT_SECONDS / 5)
+        try:
+            self._connection = stack.enter_context(listener.accept()[0])
+        except TimeoutError:
+            self._workers.collect(1)  # It raises, with the cause.
+        self._connection.settimeout(_TIMEOUT_SECONDS)
+
+    def take_turn(self) -> float:
+        with suppress(OSError, ValueError):
+            self._connection.sendall(b"\n")
+            return float(self._connection.recv(64))
+        self._workers.collect(1)
+        raise AssertionError("a rival answers only with an error")
+
+
+def _further_launch(station: LocalStation, name: str) -> Figure:
+    """From asking for a launch until it is ready to step, with the libraries preloaded."""
+    medians = []
+    for world_size in (1, 2):
+        case = Case(world_size=world_size, batch_size=WORKLOADS[name]["small"])
+        side = Side(site=Site.here(), job=Job(case=case, factory=locate(getattr(workloads, name))))
+        seconds = []
+        with station.reserve(case, lambda: None):
+            station.preload([side])
+            for _ in range(5):
+                start = time.monotonic()
+                with closing(station.launch(side, "the worker")) as workers:
+                    workers.collect(_TIMEOUT_SECONDS)
+                    seconds.append(time.monotonic() - start)
+        medians.append(median(seconds))
+    return Figure(
+        f"A further launch of `{name}`, 1 and 2 ranks",
+        " and ".join(f"{seconds:.2f} s" for seconds in medians),
+        "≤ 1.5 s",
+        max(medians) <= 1.5,
+    )
