@@ -6,16 +6,9 @@ from dataclasses import replace
 import pytest
 
 from pytest_hwbench import Layout, Shape
+from pytest_hwbench.planning.models import NAMED
 from pytest_hwbench.workloads import megatron_gpt
 
-MODELS = {  # layers, hidden, heads
-    "125m": (12, 768, 16),
-    "2.7b": (32, 2560, 32),
-    "6.7b": (32, 4096, 32),
-    "33b": (80, 6144, 64),
-    **{f"145b_{layers}l": (layers, 12288, 96) for layers in (2, 4, 5, 6, 8)},
-    **{f"1t_{layers}l": (layers, 25600, 160) for layers in (1, 2, 4)},
-}
 GPUS_A_NODE = {"polaris": 4, "thetagpu": 8, "perlmutter": 4}
 
 # Argonne's Megatron-DeepSpeed study. `split` is how all the GPUs share each sample: by tensor
@@ -95,13 +88,12 @@ TWIN_SHAPES = {
 
 
 def study_case(row):
-    gpus, (layers, hidden, heads) = row["gpus"], MODELS[row["model"]]
+    gpus, model = row["gpus"], NAMED["gpt" + row["model"].replace(".", "_")]
     split = {
         "tensor": {"tensor_parallel": gpus, "sequence_parallel": True},
         "ulysses": {"engine": "deepspeed", "ulysses": gpus},
         "none": {"engine": "deepspeed"},
     }[row["split"]]
-    full = Shape(layers=layers, hidden=hidden, heads=heads, seq_length=row["tokens"])
     return {
         "variant": "gpt{model}-{machine}-b{batch}-s{tokens}".format_map(row),
         "device": "a100",
@@ -111,7 +103,7 @@ def study_case(row):
         "layout": Layout(
             zero=row["zero"], accumulation=row["accumulation"], checkpointing=True, **split
         ),
-        "shape": {"small": SMALL, "full": full},
+        "shape": {"small": SMALL, "full": replace(model, seq_length=row["tokens"])},
     }
 
 

@@ -8,9 +8,13 @@ class HwbenchError(Exception):
     """A problem whose message tells the user the cause, and needs no traceback."""
 
 
+def nearest(given: object, known: Iterable[str], likeness: float = 0.5) -> str | None:
+    """The name that was most likely meant, if any is alike enough, from 0 to 1."""
+    return next(iter(get_close_matches(str(given).lower(), list(known), 1, likeness)), None)
+
+
 def unknown(what: str, given: object, known: Iterable[str]) -> HwbenchError:
     """Build the error for a wrong name, with the nearest right one."""
     names = list(known)
-    nearest = get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    hint = f"did you mean {meant!r}? " if (meant := nearest(given, names)) else ""
     return HwbenchError(f"unknown {what} {given!r}; {hint}(choose from {', '.join(names)})")

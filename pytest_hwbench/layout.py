@@ -56,6 +56,11 @@ class Layout:
         return self.tensor_parallel * self.ulysses
 
     @property
+    def runs_on_xla(self) -> bool:
+        split = self.zero > 1 or self.group_size > 1
+        return self.engine == "torch" and not (split or self.checkpointing)
+
+    @property
     def id(self) -> str:
         """Empty for plain data parallelism."""
         parts = {

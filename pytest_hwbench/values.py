@@ -6,6 +6,9 @@ from typing import TypeVar
 
 from pytest_hwbench.errors import HwbenchError, unknown
 
+MIN_LAUNCHES = 3
+MAX_LAUNCHES = 40
+
 T = TypeVar("T", bound=str)
 
 

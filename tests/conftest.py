@@ -1,8 +1,10 @@
+import fcntl
 import json
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -161,12 +163,12 @@ class Project:
         self.git("add", "--all")
         self.git("commit", "--message=commit")
 
-    def processes(self):
-        """The processes that were started from this folder and are still there."""
+    def processes(self, *also):
+        """The processes that were started from this folder, or those, and are still there."""
         found = []
         for entry in Path("/proc").glob("[0-9]*"):
             try:
-                ours = (entry / "cwd").readlink().is_relative_to(self.path)
+                ours = any(map((entry / "cwd").readlink().is_relative_to, [self.path, *also]))
             except OSError:
                 continue
             if ours and int(entry.name) != os.getpid():
@@ -185,6 +187,34 @@ def project(pytester, monkeypatch, tmp_path, request):
             os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     yield Project(pytester)
     os.sched_setaffinity(0, cores)
+
+
+@pytest.fixture
+def leftovers(project, monkeypatch, tmp_path):
+    """List the processes, temporary files and locks that outlast a run by more than a moment."""
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+
+    def is_held(lock):
+        with lock.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def now():
+        locks = filter(Path.is_file, (tmp_path / "locks").rglob("*"))
+        return [*project.processes(scratch), *scratch.iterdir(), *filter(is_held, locks)]
+
+    def find():
+        deadline = time.monotonic() + 30
+        while now() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return now()
+
+    return find
 
 
 @pytest.fixture

@@ -1,13 +1,14 @@
 """The `hwbench` command."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from pytest_hwbench.cli.arguments import Parser
 from pytest_hwbench.errors import HwbenchError
 
 _COMMANDS = (
+    "init",
     "doctor",
     "run",
     "compare",
@@ -24,23 +25,25 @@ _COMMANDS = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit statuses are pytest's: 0 passed, 1 failed, 2 interrupted, 4 could not do as asked."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="hwbench", description="Training benchmarks' results.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    if not words or words[0] not in _COMMANDS:
+        _overview().parse_args(words)  # It exits, with the help or an error.
     # Only the chosen command is imported, so that a light one starts at once.
-    for name in [word for word in words[:1] if word in _COMMANDS] or _COMMANDS:
-        module = import_module(f"{__name__}.{name}")
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=name != "run"
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    name, command = words[0], import_module(f"{__name__}.{words[0]}")
+    parser = Parser(f"hwbench {name}", description=command.__doc__, allow_abbrev=name != "run")
+    command.add_arguments(parser)
+    parse = getattr(command, "parse", Parser.parse_args)  # `run` hands on what it doesn't know.
     try:
-        if words[:1] == ["run"]:  # It hands on what it doesn't know, to pytest and the script.
-            return int(module.run(module.parse(command, words[1:])))
-        arguments = parser.parse_args(words)
-        return int(arguments.run(arguments))
+        return int(command.run(parse(parser, words[1:])))
     except HwbenchError as error:
         print(f"hwbench: error: {error}", file=sys.stderr)
         return 4
     except KeyboardInterrupt:
         return 2
+
+
+def _overview() -> Parser:
+    parser = Parser("hwbench", description="Set up, run and judge training benchmarks.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in _COMMANDS:
+        commands.add_parser(name, help=import_module(f"{__name__}.{name}").__doc__)
+    return parser

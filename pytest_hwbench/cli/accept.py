@@ -8,7 +8,7 @@ from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import read_record
 from pytest_hwbench.records.results import CaseResult, Results, is_named
 from pytest_hwbench.reports.wording import conditions, number
-from pytest_hwbench.verdict.judge import unfit_for_baseline
+from pytest_hwbench.verdict.sampling import unfit_for_baseline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

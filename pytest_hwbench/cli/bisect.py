@@ -4,17 +4,13 @@ import argparse
 import json
 import os
 import re
-import signal
-import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
+from pytest_hwbench.cli.runs import output_of, workspace
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch import git
 from pytest_hwbench.launch.bisection import History, Mark, unbound_environ
@@ -28,7 +24,6 @@ from pytest_hwbench.verdict.speed import judge_paired
 from pytest_hwbench.worker.boot import relocate
 
 _MARKS: dict[str, Mark] = {"regressed": "bad", "unchanged": "good", "improved": "good"}
-_CLEANUP_SECONDS = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise HwbenchError("-k is empty: name a case")
     good, bad = (git.resolve(Path.cwd(), ref) for ref in (arguments.good, arguments.bad))
     extra = arguments.pytest_arguments or []
-    with _interruptible(), tempfile.TemporaryDirectory(prefix="hwbench-bisect-") as folder:
-        scratch = Path(folder).resolve()
+    with workspace("bisect") as scratch:
         history = History(good.tree, scratch)
         count = history.between(good.commit, bad.commit)
         print(f"{plural(count, 'commit')}, each against {history.describe(good.commit)}")
@@ -187,45 +181,11 @@ class _Runs:
         if "PYTHONPATH" in environ:
             entries = environ["PYTHONPATH"].split(os.pathsep)
             environ["PYTHONPATH"] = os.pathsep.join(map(moved, entries))
-        with subprocess.Popen(
-            site.command("pytest", "-q", "--color=no", *arguments, *flags, pin=False),
-            cwd=start,
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            start_new_session=True,  # The terminal's SIGINT as well would cut its cleanup short.
-        ) as process:
-            try:
-                return process.communicate()[0]
-            except KeyboardInterrupt:
-                process.send_signal(signal.SIGINT)
-                with suppress(subprocess.TimeoutExpired):
-                    process.communicate(timeout=_CLEANUP_SECONDS)
-                process.kill()
-                raise
+        command = site.command("pytest", "-q", "--color=no", *arguments, *flags, pin=False)
+        return output_of(command, cwd=start, env=environ)
 
 
 def _keywords(case: str) -> str:
     """A `-k` expression for an id. pytest matches its folders, file and name one at a time."""
     words = re.findall(r"[\w+\-.\[\]]+", re.sub(r"^[^\[]*/", "", case))
     return " and ".join(word for word in words if word not in ("and", "or", "not"))
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """Unwind at the first signal to stop, and let no later one spoil the cleaning up."""
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        signals.append(signal.SIGHUP)
-
-    def interrupt(*_: object) -> None:
-        for number in signals:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    with ExitStack() as stack:
-        for number in signals:
-            stack.callback(signal.signal, number, signal.signal(number, interrupt))
-        yield

@@ -44,8 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import tempfile
-
+    from pytest_hwbench.cli.runs import workspace
     from pytest_hwbench.cli.trials import Experiment, Trials
     from pytest_hwbench.reports.calibration import calibration_report
 
@@ -54,8 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
         for mode, threshold, slowdown in (("paired", 0.025, 0.05), ("stored", 0.05, 0.15))
         if arguments.mode in (mode, "both")
     ]
-    with tempfile.TemporaryDirectory(prefix="hwbench-calibrate-") as scratch:
-        trials = Trials(arguments.pytest_arguments, arguments.keep or Path(scratch))
+    with workspace("calibrate") as scratch:
+        trials = Trials(arguments.pytest_arguments, arguments.keep or scratch)
         for series in trials.run(experiments, arguments.trials, arguments.baseline_age):
             print(f"\n{calibration_report(series)}\n", flush=True)
     return 0

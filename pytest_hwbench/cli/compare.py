@@ -8,13 +8,14 @@ from pathlib import Path
 from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.records.baselines import Baseline, BaselineStore
-from pytest_hwbench.records.files import read_json, read_record, validate, write_record
+from pytest_hwbench.records.baselines import BaselineStore, read_measurements
+from pytest_hwbench.records.files import read_record, write_record
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult, Comparison, Results, is_named
 from pytest_hwbench.reports.terminal import results_report
 from pytest_hwbench.verdict import judge
+from pytest_hwbench.verdict.runs import NOTHING_COMPARED, compared_nothing
 
 Lookup = Callable[[Measurement, Policy], Comparison]
 
@@ -46,9 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     results = read_record(arguments.results, Results)
     lookup = _lookup(arguments.reference) if arguments.reference else None
     cases = [_judge(case, lookup, arguments) for case in results.cases]
-    errors = [error for error in results.errors if error != judge.NOTHING_COMPARED]
-    if not errors and judge.compared_nothing(cases):
-        errors.append(judge.NOTHING_COMPARED)
+    errors = [error for error in results.errors if error != NOTHING_COMPARED]
+    if not errors and compared_nothing(cases):
+        errors.append(NOTHING_COMPARED)
     results = results.model_copy(update={"cases": cases, "errors": errors})
 
     def accept(case: CaseResult) -> str:
@@ -95,13 +96,7 @@ def _lookup(path: Path) -> Lookup:
         return lambda measurement, policy: judge.compare_stored(
             store.load(measurement.key), measurement, policy, store.keys_of(measurement.key.id)
         )
-    content = read_json(path)
-    if isinstance(content, dict) and "measurement" in content:
-        found = [validate(path, content, Baseline).measurement]
-    else:
-        cases = validate(path, content, Results).cases
-        found = [case.measurement for case in cases if case.measurement and not case.error]
-    stored = {measurement.key: measurement for measurement in found}
+    stored = {measurement.key: measurement for measurement in read_measurements(path)}
     return lambda measurement, policy: judge.compare_stored(
         stored.get(measurement.key),
         measurement,

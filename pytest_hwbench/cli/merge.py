@@ -7,8 +7,8 @@ from pathlib import Path
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.files import read_record, write_record
 from pytest_hwbench.records.results import Results
-from pytest_hwbench.reports.overview import joined
 from pytest_hwbench.reports.terminal import results_report
+from pytest_hwbench.verdict.runs import joined
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,12 @@ from pathlib import Path
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.files import write_text
 from pytest_hwbench.records.history import Archive, newest_results, read_archive, read_run
-from pytest_hwbench.reports import exports, overview
+from pytest_hwbench.reports import exports
 from pytest_hwbench.reports.history import history_report
 from pytest_hwbench.reports.markdown import markdown
 from pytest_hwbench.reports.terminal import results_report
 from pytest_hwbench.reports.wording import plural
+from pytest_hwbench.verdict.runs import merged
 from pytest_hwbench.verdict.trends import history
 
 _OUTPUTS = {
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     runs = [read_run(path) for path in inputs.values()]
     newest = newest_results(runs)
-    results = overview.merged(newest)
+    results = merged(newest)
     superseded = sum(len(each.cases) for each in runs) - len(results.cases)
     if superseded:
         print(f"hwbench: newer ones replace {plural(superseded, 'result')}", file=sys.stderr)
@@ -83,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, path in outputs.items():
         write_text(path, texts[name]())
     if not outputs:
-        print(overview.printable(results_report(results)))
+        print(results_report(results))
         if trends:
             print(f"\n{history_report(trends)}")
     return 0

@@ -1,13 +1,12 @@
 """The runs of `hwbench calibrate`. Each is a whole pytest run, as a user would start it."""
 
-import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_hwbench.cli.runs import output_of
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.files import read_record
 from pytest_hwbench.records.results import Results
@@ -94,12 +93,4 @@ class Trials:
         return Trial(case, seconds)
 
     def _call(self, *flags: str) -> str:
-        with subprocess.Popen(
-            [*self._pytest, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        ) as process:
-            try:
-                return process.communicate()[0]
-            except KeyboardInterrupt:
-                process.send_signal(signal.SIGINT)
-                process.communicate()
-                raise
+        return output_of([*self._pytest, *flags])

@@ -33,8 +33,7 @@ def objection(device: str, precision: str, ranks_a_node: int, layout: Layout) ->
         return f"DeepSpeed doesn't run on {device}"
     if layout.engine == "deepspeed" and (backend, precision) == ("cpu", "fp16"):
         return "DeepSpeed has no fp16 on a CPU"
-    sharded = layout.zero > 1 or layout.group_size > 1 or layout.checkpointing
-    if sharded and device in ("trn1", "xla_cpu"):
+    if not layout.runs_on_xla and device in ("trn1", "xla_cpu"):
         return f"{device} has only ZeRO 0 and 1, and accumulation"
     return None
 

@@ -13,9 +13,9 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_hwbench.case import DEVICE_BACKENDS, Backend, Case
+from pytest_hwbench.case import DEVICE_BACKENDS, Backend, Case, Precision
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.hardware.catalogue import CARDS, WORLD_SIZES
+from pytest_hwbench.hardware.catalogue import CARDS, objection
 from pytest_hwbench.hardware.cores import physical
 from pytest_hwbench.hardware.pool import Pool
 
@@ -54,30 +54,30 @@ class Machine:
         return case.backend == "cpu" and self.devices_needed(case) > len(self._cores.ids)
 
     def pool_for(self, case: Case, *, oversubscribe: bool = False) -> Pool:
-        if oversubscribe and self.is_oversubscribed(case):
-            pool = self.pool(case.device, 1)
-        elif self.is_oversubscribed(case):
+        if self.is_oversubscribed(case) and not oversubscribe:
             raise AbsentHardware(
                 f"this machine has only {len(self._cores.ids)} CPU cores: see --hw-oversubscribe"
             )
-        else:
-            pool = self.pool(case.device, self.devices_needed(case))
-        if case.precision in ("tf32", "bf16") and not pool.has_ampere_types:
-            raise AbsentHardware(f"{pool.name} has no {case.precision}")
+        count = 1 if self.is_oversubscribed(case) else self.devices_needed(case)
+        pool = self.pool(case.device, count, case.precision)
         if case.layout.engine == "deepspeed" and not find_spec("deepspeed"):
             raise AbsentHardware("DeepSpeed is not installed; the `deepspeed` extra brings it")
-        legal = WORLD_SIZES.get(pool.card.family) if pool.card else None
-        if legal and case.local_world_size not in legal:
-            raise AbsentHardware(f"{pool.name} runs only world sizes {', '.join(map(str, legal))}")
+        # A `neuron` case learns only here which chip it has.
+        family = pool.card.family if pool.card else case.device
+        if reason := objection(family, case.precision, case.local_world_size, case.layout):
+            raise AbsentHardware(reason)
         return pool
 
-    def pool(self, device: str, count: int) -> Pool:
-        """The largest pool of a kind of device, which must hold at least `count`."""
+    def pool(self, device: str, count: int, precision: Precision = "fp32") -> Pool:
+        """The largest pool of a kind of device with this precision. It must hold `count`."""
         backend = DEVICE_BACKENDS[device]
         if device == "xla_cpu" and not find_spec("torch_xla"):
             raise AbsentHardware("torch-xla is not installed")
         pools = [self._cores] if backend == "cpu" else self._accelerator_pools(device)
-        pool = max(pools, key=lambda pool: len(pool.ids))
+        able = [pool for pool in pools if pool.has_ampere_types or precision in ("fp32", "fp16")]
+        if not able:
+            raise AbsentHardware(f"{pools[0].name} has no {precision}")
+        pool = max(able, key=lambda pool: len(pool.ids))
         if len(pool.ids) < count:
             unit = {"cpu": "CPU cores", "cuda": f"x {pool.name}", "neuron": f"{pool.name} cores"}
             raise AbsentHardware(f"this machine has only {len(pool.ids)} {unit[backend]}")

@@ -92,7 +92,9 @@ def _wanted_cores() -> set[int] | None:
 
 
 def _chips() -> Any:
-    done = subprocess.run(["neuron-ls", "--json-output"], capture_output=True, text=True)
+    done = subprocess.run(
+        ["neuron-ls", "--json-output"], capture_output=True, text=True, preexec_fn=die_with_parent
+    )
     if done.returncode:
         said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
         raise HwbenchError(f"neuron-ls found no device ({said})")

@@ -81,6 +81,9 @@ class Agent:
     def pause(self, launch: int) -> None:
         self._launches[launch].pause()
 
+    def last_output(self, launch: int) -> str:
+        return self._launches[launch].last_output()
+
     def telemetry(self, launch: int, turns: int) -> dict[str, Any] | None:
         found = self._station.telemetry(self._launches[launch], turns)
         return found.model_dump() if found else None

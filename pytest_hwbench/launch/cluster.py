@@ -65,7 +65,7 @@ class Cluster:
             devices = {}
             # In one order for every run, so that two never hold half of each other's nodes.
             for node in sorted(self._held, key=lambda node: node.host):
-                [devices[node]] = ask("reserve", {node: {"job": _job(case)}}, None)
+                [devices[node]] = ask("reserve", {node: {"job": _job(case)}}, None, on_wait)
             yield [device for node in self._held for device in devices[node]]
         finally:
             _tell_living(self._held, "release")
@@ -131,6 +131,9 @@ class _ClusterLaunch:
 
     def take_turn(self, order: Order, timeout: float) -> list[Message]:
         return self._answers(order, timeout)
+
+    def last_output(self) -> str:
+        return "\n".join(filter(None, _ask_all(self._nodes, "last_output", launch=self.number)))
 
     def close(self) -> None:
         _tell_living(self._nodes, "end", launch=self.number)

@@ -3,11 +3,11 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.scratch import lifeline, scratch_folder
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def export(revision: Revision, target: Path) -> None:
     """Write a commit's files, and its submodules' files, into a folder."""
     tree = revision.tree
     target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        index = str(Path(scratch, "index"))
+    with scratch_folder() as scratch:
+        index = str(scratch / "index")
         _git(tree, "read-tree", "--no-sparse-checkout", revision.commit, index=index)
         _git(tree, "checkout-index", "--all", f"--prefix={target}/", index=index)
     for entry in _git(tree, "ls-tree", "-rz", revision.commit).split("\0"):
@@ -73,7 +73,13 @@ def _git(folder: Path, *arguments: str, index: str | None = None) -> str:
         environ["GIT_INDEX_FILE"] = index
     command = ["git", "-C", str(folder), "-c", "core.splitIndex=false", *arguments]
     try:
-        done = subprocess.run(command, env=environ, capture_output=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            command,
+            env=environ,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[lifeline()],
+        )
     except OSError as error:
         raise HwbenchError(f"can't run git: {error}") from error
     if done.returncode:

@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import math
 import os
 import selectors
 import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,7 @@ from pytest_hwbench.launch.workers import WorkerError
 _NUMBERS = itertools.count()
 _EXIT_TIMEOUT_SECONDS = 30
 _GRACE_SECONDS = 1.5
+_POLL_SECONDS = 1
 
 
 def launcher_command(template: str, host: str, command: list[str]) -> list[str]:
@@ -84,18 +86,28 @@ class Node:
         self._errors.close()
 
 
-def ask(name: str, requests: Mapping[Node, dict[str, Any]], timeout: float | None) -> list[Any]:
-    """Ask the nodes at once. The first failure ends the wait, and names its node."""
+def ask(
+    name: str,
+    requests: Mapping[Node, dict[str, Any]],
+    timeout: float | None,
+    on_wait: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """Ask the nodes at once. The first failure ends the wait, and names its node.
+
+    `on_wait` is called now and then, and can raise to give up.
+    """
     number = next(_NUMBERS)
     answers: dict[Node, dict[str, Any]] = {}
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
     failed = False
     with selectors.DefaultSelector() as selector:
         for node, arguments in requests.items():
             node.send({"number": number, "name": name, "arguments": arguments})
             selector.register(node, selectors.EVENT_READ, node)
-        while selector.get_map() and (deadline is None or time.monotonic() < deadline):
-            for key, _ in selector.select(deadline and deadline - time.monotonic()):
+        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
+            if not (ready := selector.select(min(left, _POLL_SECONDS))):
+                on_wait()
+            for key, _ in ready:
                 if answer := key.data.read(number):
                     answers[key.data] = answer
                     selector.unregister(key.data)

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.side import Side
 from pytest_hwbench.launch.station import Station
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, Message
+from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, Message, with_output
 from pytest_hwbench.records.measurement import Launch, Profile, Rank, Telemetry, Work
 from pytest_hwbench.worker.protocol import Order
 
@@ -105,7 +105,8 @@ class Runner:
             self.steps.append(step)
             if not (math.isfinite(step.loss or 0) or self._side.job.compile_only):
                 error = HwbenchError if self._side.label else Diverged
-                raise error(f"{self._name}'s loss is {step.loss} at step {len(self.steps)}")
+                message = f"{self._name}'s loss is {step.loss} at step {len(self.steps)}"
+                raise error(with_output(message, self._workers.last_output()))
         self.peak_memory_bytes = max(turn["peak_memory_bytes"] for turn in turns)
         self.most_memory_bytes = max(self.most_memory_bytes, self.peak_memory_bytes)
         self.environment["threads"] = turns[0]["threads"]

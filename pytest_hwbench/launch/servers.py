@@ -1,6 +1,8 @@
 """The pytest process's handle on fork servers."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ from dataclasses import asdict
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.side import Side
+from pytest_hwbench.scratch import lifeline
 from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, TORCH_ONLY, Job
 
 _IMPORT_TIMEOUT_SECONDS = 600
@@ -45,7 +48,7 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), lifeline()],
                 start_new_session=True,  # Ctrl-C reaches pytest alone, which then cleans up.
             )
 
@@ -85,7 +88,9 @@ class ForkServer:
             self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_TIMEOUT_SECONDS)
-        self._process.kill()
+        if self._process.returncode != 0:  # It had no chance to end its descendants.
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._output.close()
 

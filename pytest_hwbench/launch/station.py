@@ -44,6 +44,9 @@ class Launched(Protocol):
     def take_turn(self, order: Order, timeout: float) -> list[Message]:
         """Wake the workers, have every rank take some steps, and put them back to rest."""
 
+    def last_output(self) -> str:
+        """The end of what the workers have printed."""
+
     def close(self) -> None: ...
 
 

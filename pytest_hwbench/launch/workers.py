@@ -86,6 +86,9 @@ class Workers:
     def pids(self) -> set[int]:
         return self._tree.descendants() if self._tree else set()
 
+    def last_output(self) -> str:
+        return self._output.decode(errors="replace").strip()
+
     def give_up_on(self, descriptor: int) -> None:
         """End any wait for answers when a descriptor can be read."""
         self._give_up = descriptor
@@ -144,6 +147,7 @@ class Workers:
             processes.send([self._tree.root], signal.SIGSTOP)
             self._tree.end_descendants()
             processes.send([self._tree.root], signal.SIGKILL)
+        processes.remove_leftovers(self._pids.values())  # Those that crashed were not in the tree.
         self._close_streams()
 
     def _close_streams(self) -> None:
@@ -218,17 +222,19 @@ class Workers:
             self._exit = {"rank": self._first_rank + min(gone), "code": 0}
         if self._exit:
             who = self._who([self._exit["rank"] - self._first_rank])
-            return WorkerError(self._with_output(f"{who} {_ending(self._exit['code'])}"), died=True)
+            message = f"{who} {_ending(self._exit['code'])}"
+            return WorkerError(with_output(message, self.last_output()), died=True)
         rank, error = self._errors[0]
         how = "ran out of room on its device" if error["crowded"] else "failed"
         message = f"{self._who([rank])} {how}: {error['message']}"
-        return WorkerError(self._with_output(message), crowded=error["crowded"])
+        return WorkerError(with_output(message, self.last_output()), crowded=error["crowded"])
 
     def _hang(self, timeout: float) -> WorkerError:
         silent = [rank for rank, replies in enumerate(self._replies) if not replies]
         step = "step" if self._job.script_arguments is None else "optimizer step"
-        message = self._with_output(
-            f"{self._who(silent)} hung: no {step} ended in {timeout:.3g} s (see --hw-timeout)"
+        message = with_output(
+            f"{self._who(silent)} hung: no {step} ended in {timeout:.3g} s (see --hw-timeout)",
+            self.last_output(),
         )
         for rank in sorted(self._living_ranks() & set(silent))[:_SHOWN_STACKS]:
             self._output = b""
@@ -247,9 +253,9 @@ class Workers:
             return self._name
         return f"{self._name} (rank {', '.join(str(self._first_rank + rank) for rank in ranks)})"
 
-    def _with_output(self, message: str) -> str:
-        output = self._output.decode(errors="replace").strip()
-        return f"{message}\n--- its last output ---\n{output}" if output else message
+
+def with_output(message: str, output: str) -> str:
+    return f"{message}\n--- its last output ---\n{output}" if output else message
 
 
 def _ending(code: int | None) -> str:

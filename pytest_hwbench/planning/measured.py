@@ -5,32 +5,31 @@ from pathlib import Path
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.catalogue import CARDS
 from pytest_hwbench.planning.devices import Device
-from pytest_hwbench.records.baselines import Baseline
-from pytest_hwbench.records.files import read_json, validate
+from pytest_hwbench.records.baselines import read_measurements
 from pytest_hwbench.records.measurement import Measurement
-from pytest_hwbench.records.results import Results, is_named
+from pytest_hwbench.records.results import is_named
 
 _SHOWN_CASES = 20
 
 
 def read_measurement(path: Path, name: str | None) -> Measurement:
     """The file's one measurement of training, or the one that `name` picks."""
-    content = read_json(path)
-    if isinstance(content, dict) and "measurement" in content:
-        found = [validate(path, content, Baseline).measurement]
-    else:
-        cases = validate(path, content, Results).cases
-        found = [case.measurement for case in cases if case.measurement and not case.error]
-    found = [each for each in found if each.task == "train"]
+    found = [each for each in read_measurements(path) if each.task == "train"]
     if not found:
         raise HwbenchError(f"{path} holds no measurement of training")
     chosen = [each for each in found if name is None or is_named(each.key.id, name)]
-    chosen = chosen or [each for each in found if str(name) in each.key.id]
+    chosen = chosen or [each for each in found if str(name) in _label(each)]
     if len(chosen) != 1:
-        ids = [each.key.id for each in chosen or found][:_SHOWN_CASES]
+        ids = [_label(each) for each in chosen or found][:_SHOWN_CASES]
         problem = f"{len(chosen)} cases match" if chosen else f"no case matches {name!r}"
         raise HwbenchError("\n  ".join([f"{problem} in {path}. Choose one with -k:", *ids]))
     return chosen[0]
+
+
+def _label(measurement: Measurement) -> str:
+    """It tells apart one case's measurements on several machines."""
+    key = measurement.key
+    return f"{key.id} on {key.hardware.device}, {key.hardware.cpu} ({key.scale}, {key.data})"
 
 
 def tflops_per_device(measurement: Measurement) -> float:

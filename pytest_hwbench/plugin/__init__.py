@@ -9,19 +9,26 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.plugin import matrix, options
+from pytest_hwbench.plugin import configuration, matrix
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.fixture import Hwbench
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add_options(parser)
+    configuration.add_options(parser)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    early_config.stash[options.INSTALLED_OPTIONS] = options.known_options(early_config)
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str]
+) -> Generator[None, None, None]:
+    early_config.stash[configuration.INSTALLED_OPTIONS] = configuration.known_options(early_config)
+    yield
+    try:
+        configuration.check_flags(early_config, args)
+    except HwbenchError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -29,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
     matrix.register_marks(config)
     try:
-        session = config.stash[SESSION] = Session(config, options.read_options(config))
+        session = config.stash[SESSION] = Session(config, configuration.read_options(config))
     except HwbenchError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(session, "hwbench-session")

@@ -22,7 +22,12 @@ from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.reports.wording import number, signed_change
 from pytest_hwbench.verdict import judge
-from pytest_hwbench.verdict.sampling import BASELINE_LAUNCHES, PLAIN_LAUNCHES, Sampling
+from pytest_hwbench.verdict.sampling import (
+    BASELINE_LAUNCHES,
+    PLAIN_LAUNCHES,
+    Sampling,
+    unfit_for_baseline,
+)
 
 Compare = Callable[[list[Measurement], bool], Comparison]
 """From each side's measurement so far, and whether they ran apart, to a comparison."""
@@ -90,7 +95,7 @@ class Gate:
     def _for_baseline(self, side: Side) -> CaseResult:
         BaselineStore(self._options.baseline_dir).load(self._key)  # Fail early on a damaged file.
         result = self._measure([side], BASELINE_LAUNCHES)
-        if result.measurement and (fault := judge.unfit_for_baseline(result.measurement)):
+        if result.measurement and (fault := unfit_for_baseline(result.measurement)):
             error = f"no baseline was saved: {fault}"
             return result.model_copy(update={"outcome": "failed", "error": error})
         return result

@@ -2,9 +2,7 @@
 
 import json
 import subprocess
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -12,6 +10,7 @@ import pytest
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.plugin.matrix import cell_of
 from pytest_hwbench.plugin.rules import rules_of
+from pytest_hwbench.scratch import lifeline, scratch_folder
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.session import Session
@@ -43,8 +42,8 @@ def take(
 
 def collect(pytest_command: list[str], **how: Any) -> Inventory:
     """Have another pytest collect its cases. `how` is for `subprocess.run`."""
-    with tempfile.TemporaryDirectory(prefix="hwbench-") as scratch:
-        path = Path(scratch, "inventory.json")
+    with scratch_folder() as scratch:
+        path = scratch / "inventory.json"
         command = [*pytest_command, "--collect-only", "-q", f"--hw-inventory-to={path}"]
         try:
             done = subprocess.run(
@@ -52,6 +51,7 @@ def collect(pytest_command: list[str], **how: Any) -> Inventory:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
+                pass_fds=[lifeline()],
                 timeout=_TIMEOUT_SECONDS,
                 **how,
             )

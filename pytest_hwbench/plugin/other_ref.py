@@ -21,8 +21,9 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.side import Side, Site
 from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
 from pytest_hwbench.plugin.checkout import Checkout
-from pytest_hwbench.plugin.options import INSTALLED_OPTIONS, known_options
+from pytest_hwbench.plugin.configuration import INSTALLED_OPTIONS, known_options
 from pytest_hwbench.plugin.session import Session, name_in_file
+from pytest_hwbench.scratch import lifeline
 from pytest_hwbench.worker import protocol
 from pytest_hwbench.worker.protocol import Job
 
@@ -80,7 +81,7 @@ def side_in_ref(session: Session, item: pytest.Item, ours: Side) -> Iterator[Sid
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), lifeline()],
             )
         try:
             connection.settimeout(PREPARATION_TIMEOUT_SECONDS)

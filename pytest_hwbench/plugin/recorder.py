@@ -1,5 +1,6 @@
 """What the controller does with results: baselines, the reports' files and the summary."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,12 +10,14 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.plugin import audit, benchmark_adapter
 from pytest_hwbench.plugin.session import Session
 from pytest_hwbench.records.baselines import BaselineStore
-from pytest_hwbench.records.files import FORMAT, write_record, write_text
+from pytest_hwbench.records.files import FORMAT, check_writable, is_stream, write_record, write_text
 from pytest_hwbench.records.results import CaseResult, Edit, Results, Shard, is_named
 from pytest_hwbench.reports import terminal
 from pytest_hwbench.reports.explanation import deserves_explaining
 from pytest_hwbench.reports.wording import plural
-from pytest_hwbench.verdict.judge import NOTHING_COMPARED, compared_nothing
+from pytest_hwbench.verdict.runs import NOTHING_COMPARED, compared_nothing
+
+_UNFINISHED = "the run did not finish: it was killed, or is still going"
 
 
 class Recorder:
@@ -28,6 +31,16 @@ class Recorder:
         self._edit_lines: list[str] = []
         self._saved = 0
         self.has_unapproved_edits = False
+
+    def begin(self) -> None:
+        """Refuse what can't be written before time is spent, and replace an older run's results."""
+        options = self._options
+        files = filter(None, (options.json, options.markdown, options.html))
+        for folder in {path.resolve().parent for path in files if not is_stream(path)}:
+            check_writable(folder)
+        if options.save_baseline:
+            check_writable(options.baseline_dir)
+        self._checkpoint()
 
     def add(self, report: pytest.TestReport, carried: dict[str, Any]) -> None:
         if "case" in carried:
@@ -43,6 +56,7 @@ class Recorder:
         if case.outcome == "failed" and not report.failed:
             self._muted[case.id] = "its failure is suppressed"
         self._cases.append(case)
+        self._checkpoint()
         if case.measurement is None:
             return
         benchmark_adapter.add(self._session.config, report.nodeid, case.measurement, case.verdict)
@@ -54,7 +68,8 @@ class Recorder:
                 BaselineStore(self._options.baseline_dir).save(case.measurement)
                 self._saved += 1
             except HwbenchError as error:
-                self._errors.append(f"the baseline of {case.id} was not saved: {error}")
+                cure = "; `hwbench accept` can make it from the results" * bool(self._options.json)
+                self._errors.append(f"the baseline of {case.id} was not saved: {error}{cure}")
 
     def finish(self, errors: list[str], status: int) -> list[str]:
         """Write the reports, and return all that fails the run as a whole."""
@@ -77,21 +92,9 @@ class Recorder:
             for name in options.accept
             if not any(is_named(case.id, name) for case in cases)
         ]
-        folder = options.baseline_dir
         other = f"pytest ended with status {status:d}, for a reason outside these cases"
-        results = Results(
-            format=FORMAT,
-            created_at=datetime.now(UTC).replace(microsecond=0),
-            baseline_dir=folder.relative_to(options.root).as_posix()
-            if folder.is_relative_to(options.root)
-            else None,
-            errors=errors if errors or failed or status == pytest.ExitCode.OK else [other],
-            shard=options.shard and Shard(index=options.shard[0], count=options.shard[1]),
-            edits=edits,
-            edits_approved=options.approve_edits,
-            # Under xdist they end in any order.
-            cases=sorted(cases, key=lambda case: case.id) if self._distributed else cases,
-        )
+        explained = errors or failed or status == pytest.ExitCode.OK
+        results = self._results(errors if explained else [other], edits)
         self._edit_lines = terminal.edit_lines(results)
         self.has_unapproved_edits = bool(edits) and not options.approve_edits
         return [*errors, *self._write(results)]
@@ -111,9 +114,26 @@ class Recorder:
             folder = self._options.baseline_dir
             reporter.line(f"saved {plural(self._saved, 'baseline')} in {folder}")
 
-    @property
-    def _distributed(self) -> bool:
-        return self._session.config.pluginmanager.hasplugin("dsession")
+    def _results(self, errors: list[str], edits: list[Edit]) -> Results:
+        options, folder = self._options, self._options.baseline_dir
+        in_project = folder.is_relative_to(options.root)
+        in_any_order = self._session.config.pluginmanager.hasplugin("dsession")  # xdist
+        return Results(
+            format=FORMAT,
+            created_at=datetime.now(UTC).replace(microsecond=0),
+            baseline_dir=folder.relative_to(options.root).as_posix() if in_project else None,
+            errors=errors,
+            shard=options.shard and Shard(index=options.shard[0], count=options.shard[1]),
+            edits=edits,
+            edits_approved=options.approve_edits,
+            cases=sorted(self._cases, key=lambda case: case.id) if in_any_order else self._cases,
+        )
+
+    def _checkpoint(self) -> None:
+        """Keep the finished cases on disk, should pytest be killed."""
+        if (path := self._options.json) and not is_stream(path):
+            with suppress(HwbenchError):  # The last write reports it.
+                write_record(path, self._results([_UNFINISHED], []))
 
     def _write(self, results: Results) -> list[str]:
         """One file that can't be written doesn't cost the others."""

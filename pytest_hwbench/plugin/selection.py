@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from pytest_hwbench.case import DEVICE_BACKENDS
-from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.errors import HwbenchError, nearest
+from pytest_hwbench.hardware.catalogue import PRECISIONS
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.plugin.matrix import Cell, cell_of
 from pytest_hwbench.plugin.session import Session
@@ -69,6 +70,17 @@ def select(items: list[pytest.Item], session: Session) -> Selection:
         reasons = "; ".join(dict.fromkeys(found.absent.values()))
         found.summary = f"deselected for absent hardware: {devices} ({reasons})"
     return found
+
+
+def misspelt_marks(items: list[pytest.Item], config: pytest.Config) -> list[str]:
+    """`-m v10` would select nothing, and `-m "cpu or v10"` would pass without the V100."""
+    known = {re.split(r"[:(]", line)[0].strip() for line in config.getini("markers")}
+    known.update(mark.name for item in items for mark in item.iter_markers())
+    return [
+        f"-m names {name}, which no test has; did you mean {meant}?"
+        for name in sorted(wanted_marks(config.getoption("markexpr")) - known)
+        if (meant := nearest(name, [*DEVICE_BACKENDS, *PRECISIONS, "headline"], 0.75))
+    ]
 
 
 def outside_shard(items: list[pytest.Item], index: int, count: int) -> list[pytest.Item]:

@@ -3,11 +3,11 @@
 import json
 import math
 import os
-import shutil
+import signal
 import sys
-import tempfile
 import time
 from collections.abc import Generator
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,8 +49,11 @@ class Session:
         self.inventory: Inventory = {}
         if options.total_budget and getattr(config.option, "maxschedchunk", 0) is None:
             config.option.maxschedchunk = 1  # Or xdist gives all the headline cases to one worker.
+        self._held = ExitStack()
+        config.add_cleanup(self._held.close)
         self._summary: str | None = None
         self._errors: list[str] = []
+        self._running: set[str] = set()
         # Only the controller writes files, and only for a run that measures.
         self._records = not (
             hasattr(config, "workerinput") or config.option.collectonly or options.describe_to
@@ -73,17 +76,14 @@ class Session:
     def _local(self) -> "Station":
         from pytest_hwbench.launch.station import LocalStation
 
-        station = LocalStation(self.machine)
-        self.config.add_cleanup(station.close)
-        return station
+        return self._held.enter_context(closing(LocalStation(self.machine)))
 
     @cached_property
     def _cluster(self) -> "Station":
         from pytest_hwbench.launch.cluster import Cluster
 
         station = Cluster(self.options.hosts or (), self.options.launcher, self.options.threads)
-        self.config.add_cleanup(station.close)
-        return station
+        return self._held.enter_context(closing(station))
 
     @property
     def trace_folder(self) -> Path | None:
@@ -117,18 +117,25 @@ class Session:
     @cached_property
     def checkout(self) -> Path:
         from pytest_hwbench.launch import git
+        from pytest_hwbench.scratch import scratch_folder
 
-        scratch = Path(tempfile.mkdtemp(prefix="hwbench-ref-")).resolve()
-        self.config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
-        folder = scratch / self.revision.tree.name
+        folder = self._held.enter_context(scratch_folder("hwbench-ref-")) / self.revision.tree.name
         git.export(self.revision, folder)
         return folder
 
     @cached_property
     def _recorder(self) -> "Recorder":
+        from pytest_hwbench.launch.signals import unwinding_on
         from pytest_hwbench.plugin.recorder import Recorder
 
+        self._held.enter_context(unwinding_on(signal.SIGTERM, signal.SIGHUP))
         return Recorder(self)
+
+    @property
+    def _has_outputs(self) -> bool:
+        options = self.options
+        files = options.json or options.markdown or options.html
+        return bool(options.comparing or options.save_baseline or files)
 
     def pytest_sessionstart(self) -> None:
         if not self._records:
@@ -147,6 +154,11 @@ class Session:
             folder = self.options.baseline_dir.resolve()
             if self.options.baseline_ref and not folder.is_relative_to(tree):
                 raise pytest.UsageError(f"{flag}: {folder} is not in the repository at {tree}")
+        if self._has_outputs:
+            try:
+                self._recorder.begin()
+            except HwbenchError as error:
+                raise pytest.UsageError(str(error)) from None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(
@@ -173,8 +185,13 @@ class Session:
         cases = [item for item in items if cell_of(item)]
         if not cases:
             return (yield)
-        from pytest_hwbench.plugin import benchmark_adapter
+        from pytest_hwbench.plugin import benchmark_adapter, selection
 
+        if misspelt := selection.misspelt_marks(items, self.config):
+            self._errors, items[:] = misspelt, []
+            self.config.option.markexpr = ""  # Or --strict-markers would speak in our place.
+            self._tell_controller()
+            return (yield)
         with benchmark_adapter.seen_as_benchmarks(cases, self.config):
             yield
         options = self.options
@@ -202,13 +219,17 @@ class Session:
             items[:] = [item for item in items if item not in dropped]
         if options.total_budget:
             selection.headline_first(items)
+        self._tell_controller()
+
+    def _tell_controller(self) -> None:
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput["hwbench"] = [self._summary, self._errors, self.inventory]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if selected := getattr(node, "workeroutput", {}).get("hwbench"):
-            self._summary, self._errors, self.inventory = selected
+            self._summary, errors, self.inventory = selected
+            self._errors = list(dict.fromkeys([*self._errors, *errors]))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -225,11 +246,24 @@ class Session:
         if self._records and hasattr(report, "hwbench"):
             self._recorder.add(report, report.hwbench)
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._running.add(nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._running.discard(nodeid)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        from pytest_hwbench.launch.signals import Stopped
+
+        # Its other kinds are pytest's and xdist's own ways to end early, as for -x.
+        if "_recorder" in self.__dict__ and excinfo.type in (KeyboardInterrupt, Stopped):
+            cause = excinfo.value if excinfo.type is Stopped else "Ctrl-C"
+            during = f" during {', '.join(sorted(self._running))}" if self._running else ""
+            self._errors.append(f"{cause} stopped the run{during}; finished cases are kept")
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        options = self.options
-        files = options.json or options.markdown or options.html
-        if self._records and (self._errors or options.comparing or options.save_baseline or files):
+        if self._records and (self._errors or self._has_outputs):
             self._errors = self._recorder.finish(self._errors, session.exitstatus)
             if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
                 if self._recorder.has_unapproved_edits:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.records.files import read_record, write_record
+from pytest_hwbench.records.files import read_json, read_record, validate, write_record
 from pytest_hwbench.records.measurement import Key, Measurement, Record
+from pytest_hwbench.records.results import Results
 
 
 class Baseline(Record):
@@ -69,6 +70,15 @@ class BaselineStore:
             with suppress(HwbenchError):
                 keys.append(read_record(path, Baseline).measurement.key)
         return [key for key in keys if key.id == case_id]
+
+
+def read_measurements(path: Path) -> list[Measurement]:
+    """Those of a file that is a baseline, or a run's results."""
+    content = read_json(path)
+    if isinstance(content, dict) and "measurement" in content:
+        return [validate(path, content, Baseline).measurement]
+    cases = validate(path, content, Results).cases
+    return [case.measurement for case in cases if case.measurement and not case.error]
 
 
 def file_name(*parts: str | int | None) -> str:

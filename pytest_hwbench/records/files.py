@@ -2,8 +2,6 @@
 
 import json
 import os
-import stat
-import uuid
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
@@ -11,10 +9,12 @@ from pydantic import ValidationError
 
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.measurement import Record
+from pytest_hwbench.scratch import scratch_folder
 
 FORMAT: Final = 1
 MAX_FILE_BYTES = 512 * 2**20
 _SHOWN_ERRORS = 3
+_DRAFT_PREFIX = ".hwbench-draft-"
 
 R = TypeVar("R", bound=Record)
 
@@ -68,22 +68,30 @@ def write_record(path: Path, record: Record) -> None:
 def write_text(path: Path, text: str) -> None:
     """Replace a file all at once, so that a crash or a full disk leaves the old one whole."""
     try:
-        if path.exists() and not stat.S_ISREG(path.stat().st_mode):
-            path.write_text(text, encoding="utf-8")  # A pipe or a device can't be replaced.
+        if is_stream(path):
+            path.write_text(text, encoding="utf-8")
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            with draft.open("x", encoding="utf-8") as file:
+        with scratch_folder(_DRAFT_PREFIX, target.parent) as drafts:
+            with (drafts / "draft").open("w", encoding="utf-8") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            (drafts / "draft").replace(target)
     except OSError as error:
         raise HwbenchError(f"can't write {path}: {error.strerror}") from error
+
+
+def is_stream(path: Path) -> bool:
+    """Whether a path is a pipe or a device, which can't be replaced."""
+    return os.path.exists(path) and not path.is_file()  # noqa: PTH110 - Path.exists can raise
+
+
+def check_writable(folder: Path) -> None:
+    """Try now what would otherwise fail only after the measuring. The folder need not exist."""
+    with scratch_folder(_DRAFT_PREFIX, next(filter(os.path.exists, [folder, *folder.parents]))):
+        pass
 
 
 def _layout(value: Any, indent: str) -> str:

@@ -9,7 +9,7 @@ from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.reports import overview
 from pytest_hwbench.reports.explanation import causes, cautions
-from pytest_hwbench.reports.wording import conditions, number
+from pytest_hwbench.reports.wording import clipped, conditions, number, printable
 
 _FIGURES = (
     "samples_per_second",
@@ -125,5 +125,5 @@ def _cell(value: object) -> object:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     if not isinstance(value, str):
         return value
-    text = overview.clipped(overview.printable(value), _CELL_LIMIT)
+    text = clipped(printable(value), _CELL_LIMIT)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

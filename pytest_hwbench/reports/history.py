@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from pytest_hwbench.records.history import Night
-from pytest_hwbench.reports.overview import machine_name, printable
-from pytest_hwbench.reports.wording import conditions, number, plural, signed
+from pytest_hwbench.records.measurement import Key
+from pytest_hwbench.reports.overview import machine_name
+from pytest_hwbench.reports.wording import conditions, number, plural, printable, signed
 from pytest_hwbench.verdict.trends import MIN_NIGHTS, History, Shift, Trend
 
 
@@ -139,7 +140,17 @@ def _details(trend: Trend, shift: Shift) -> Iterator[str]:
     good, bad = (night.commit and night.commit.removesuffix("+") for night in (before, after))
     suspect = shift.kind == "step" and shift.cause == "code" and shift.own_change < 0
     if suspect and good and bad and good != bad:
-        yield f"to find it: {shlex.join(['hwbench', 'bisect', good, bad, '-k', trend.key.id])}"
+        command = ["hwbench", "bisect", good, bad, "-k", trend.key.id, *_options(trend.key)]
+        yield f"to find it: {shlex.join(command)}"
+
+
+def _options(key: Key) -> list[str]:
+    """What pytest needs to measure the same series."""
+    usual = "small" if key.hardware.device == "cpu" else "full"
+    options = [f"--hw-scale={key.scale}"] if key.scale != usual else []
+    if key.data != "synthetic":  # Of a folder, a key holds only the name.
+        options.append(f"--hw-data={key.data.replace('local:', 'PATH/TO/', 1)}")
+    return ["--", *options] if options else []
 
 
 def _commits(before: Night, after: Night) -> str:

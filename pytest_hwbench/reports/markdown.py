@@ -13,11 +13,13 @@ from pytest_hwbench.reports import overview
 from pytest_hwbench.reports.explanation import cautions, deserves_explaining, observations
 from pytest_hwbench.reports.scaling import scaling_series
 from pytest_hwbench.reports.wording import (
+    clipped,
     conditions,
     dollars,
     duration,
     number,
     plural,
+    printable,
     signed_change,
 )
 
@@ -179,7 +181,7 @@ def _line(cells: Sequence[str]) -> str:
 
 
 def _code(text: str) -> str:
-    text = " ".join(overview.printable(overview.clipped(text, _LINE_LIMIT)).split()) or "-"
+    text = " ".join(printable(clipped(text, _LINE_LIMIT)).split()) or "-"
     # GitHub stops reading longer runs of backticks as the ends of a span.
     text = re.sub("`{40}(?=`)", r"\g<0> ", text)
     fence = _fence(text, 1)
@@ -187,7 +189,7 @@ def _code(text: str) -> str:
 
 
 def _block(text: str) -> str:
-    text = overview.printable(overview.clipped(text, _BLOCK_LIMIT))
+    text = printable(clipped(text, _BLOCK_LIMIT))
     text = re.sub("`{40}(?=`)", r"\g<0> ", text)
     fence = _fence(text, 3)
     return f"{fence}text\n{text}\n{fence}"

@@ -28,7 +28,9 @@ class Series:
 def scaling_series(cases: Sequence[CaseResult]) -> list[Series]:
     """One for each case that ran at several world sizes, with the same batch a rank."""
     groups: dict[tuple[Key, int], dict[int, Measurement]] = defaultdict(dict)
-    for each in (case.measurement for case in cases if case.measurement):
+    measurements = [case.measurement for case in cases if case.measurement]
+    # A world size that ran on several numbers of nodes is shown on the fewest.
+    for each in sorted(measurements, key=lambda each: -each.settings.nodes):
         if not each.oversubscribed:
             size = each.settings.world_size
             name = re.sub(rf"-ws{size}\b|-nodes\d+\b", "", each.key.id)

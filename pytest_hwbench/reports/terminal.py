@@ -5,10 +5,17 @@ from collections.abc import Callable, Sequence
 from tabulate import tabulate
 
 from pytest_hwbench.records.results import CaseResult, Results
-from pytest_hwbench.reports.explanation import cautions, deserves_explaining, explain, observations
-from pytest_hwbench.reports.overview import EDIT_KINDS, accept_command
+from pytest_hwbench.reports.explanation import cautions, deserves_explaining, observations
+from pytest_hwbench.reports.overview import EDIT_KINDS, accept_command, explanation, verdict_label
 from pytest_hwbench.reports.scaling import scaling_series
-from pytest_hwbench.reports.wording import dollars, duration, number, plural, signed_change
+from pytest_hwbench.reports.wording import (
+    dollars,
+    duration,
+    number,
+    plural,
+    printable,
+    signed_change,
+)
 
 _TEXT_COLUMNS = ("case", "scale", "data", "verdict")
 
@@ -21,11 +28,11 @@ def results_report(
     explained = [case for case in cases if deserves_explaining(case)]
     parts = [
         tables(cases),
-        *(explain(case, record_command(case)) for case in explained),
+        *(explanation(case, record_command(case)) for case in explained),
         "\n".join(remarks([case for case in cases if not deserves_explaining(case)])),
         "\n".join([*edit_lines(results), *(f"hwbench: ERROR: {x}" for x in results.errors)]),
     ]
-    return "\n\n".join(filter(None, parts))
+    return printable("\n\n".join(filter(None, parts)))
 
 
 def tables(cases: Sequence[CaseResult]) -> str:
@@ -84,7 +91,7 @@ def _table(rows: list[dict[str, str | None]]) -> str:
         return ""
     columns = [name for name in max(rows, key=len) if any(row.get(name) for row in rows)]
     return tabulate(
-        [[row.get(name) or "-" for name in columns] for row in rows],
+        [[printable(row.get(name) or "-") for name in columns] for row in rows],
         headers=columns,
         colalign=["left" if name in _TEXT_COLUMNS else "right" for name in columns],
         disable_numparse=True,
@@ -93,9 +100,7 @@ def _table(rows: list[dict[str, str | None]]) -> str:
 
 def _row(case: CaseResult) -> dict[str, str | None]:
     measurement = case.measurement
-    verdict: str | None = case.verdict or ("error" if case.error else None)
-    if case.outcome == "warned" and case.policy.waived:
-        verdict = f"{verdict} (waived)"
+    verdict = verdict_label(case) if case.verdict or case.error else None
     if measurement is None:
         return {"case": case.id, "verdict": verdict}
     tokens, mfu = measurement.tokens_per_second, measurement.mfu

@@ -1,9 +1,12 @@
-"""How figures are written in every report."""
+"""How figures and users' text are written in every report."""
 
 import math
+import re
 
 from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import Key
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def number(value: float) -> str:
@@ -51,3 +54,19 @@ def conditions(key: Key) -> str:
 def plural(count: int, noun: str) -> str:
     ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
     return f"{count} {noun}{ending}"
+
+
+def printable(text: str) -> str:
+    """Without colour codes, and with other control and direction characters spelled out."""
+    if text.isprintable():
+        return text
+    text = _COLOUR_CODE.sub("", text).replace("\r\n", "\n")
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def clipped(text: str, limit: int) -> str:
+    """Keeps both ends: an error's cause is at its start, and a traceback's at its end."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pytest_hwbench.records.measurement import Launch, Measurement
 from pytest_hwbench.records.results import CaseResult
-from pytest_hwbench.verdict.interval import MAX_LAUNCHES
+from pytest_hwbench.values import MAX_LAUNCHES
 from pytest_hwbench.verdict.judge import judge
 from pytest_hwbench.verdict.peers import Peer
 

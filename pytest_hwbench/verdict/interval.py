@@ -10,10 +10,7 @@ from scipy.special import ndtri, stdtrit
 from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import trim_count
 
-MIN_LAUNCHES = 3
-MAX_LAUNCHES = 40
-
-# Each rate is the chance of being wrong at any look up to MAX_LAUNCHES.
+# Each rate is the chance of being wrong at any look up to values.MAX_LAUNCHES.
 BOUND_ERROR_RATE = 0.05
 FALSE_ALARM_RATE = 0.01 / 50
 # Successive looks share most of their data. By simulation, all of them together err no more

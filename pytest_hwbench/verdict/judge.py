@@ -3,13 +3,8 @@
 from pytest_hwbench.records.judgement import Judgement, Method, Outcome, Policy
 from pytest_hwbench.records.measurement import Key, Measurement
 from pytest_hwbench.records.results import CaseResult, Comparison
+from pytest_hwbench.values import MIN_LAUNCHES
 from pytest_hwbench.verdict import diagnosis, speed, training
-from pytest_hwbench.verdict.interval import MIN_LAUNCHES
-
-NOTHING_COMPARED = (
-    "this run was asked to compare, and it compared nothing "
-    "(if every case is rightly new in a paired run, name one with --hw-accept)"
-)
 
 
 def judge(
@@ -48,18 +43,6 @@ def wants_diagnosis(judgement: Judgement, policy: Policy) -> bool:
     slower = any(each.estimate <= -policy.threshold for each in changes)
     suspect = judgement.verdict == "inconclusive" and fails(judgement, policy)
     return slower and (judgement.verdict == "regressed" or suspect)
-
-
-def unfit_for_baseline(measurement: Measurement) -> str | None:
-    """Why a measurement can't become a baseline, even without its disturbed launches."""
-    if measurement.oversubscribed:
-        return "it had more ranks than CPU cores"
-    clean = sum(not launch.disturbances for launch in measurement.launches)
-    if clean >= MIN_LAUNCHES:
-        return None
-    found = {text for launch in measurement.launches for text in launch.disturbances}
-    cause = f" undisturbed, and there are {clean}: the rest had {' and '.join(sorted(found))}"
-    return f"a baseline needs at least {MIN_LAUNCHES} launches{cause if found else ''}"
 
 
 def compare_stored(
@@ -127,13 +110,3 @@ def conclude(measurement: Measurement, comparison: Comparison, policy: Policy) -
     elif judgement.verdict in ("machine-slower", "inconclusive", "no-baseline"):
         outcome = "warned"
     return CaseResult.of(measurement, policy, comparison, outcome)
-
-
-def compared_nothing(cases: list[CaseResult]) -> bool:
-    """Whether a comparing run would be green only for want of anything to compare."""
-    return not any(
-        case.verdict not in (None, "no-baseline", "new")
-        or case.outcome == "failed"
-        or case.policy.waived
-        for case in cases
-    )

@@ -1,9 +1,10 @@
-"""When to stop launching."""
+"""How many launches are enough."""
 
 from dataclasses import dataclass
 
 from pytest_hwbench.records.judgement import Verdict
-from pytest_hwbench.verdict.interval import MAX_LAUNCHES, MIN_LAUNCHES
+from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
 
 PLAIN_LAUNCHES = 3
 BASELINE_LAUNCHES = 16
@@ -31,3 +32,15 @@ class Sampling:
         if self.wanted:
             return launches - unfit >= self.wanted or unfit == launches >= _FEWEST_COMPARED
         return launches >= _FEWEST_COMPARED and verdict != "inconclusive"
+
+
+def unfit_for_baseline(measurement: Measurement) -> str | None:
+    """Why a measurement can't become a baseline, even without its disturbed launches."""
+    if measurement.oversubscribed:
+        return "it had more ranks than CPU cores"
+    clean = sum(not launch.disturbances for launch in measurement.launches)
+    if clean >= MIN_LAUNCHES:
+        return None
+    found = {text for launch in measurement.launches for text in launch.disturbances}
+    cause = f" undisturbed, and there are {clean}: the rest had {' and '.join(sorted(found))}"
+    return f"a baseline needs at least {MIN_LAUNCHES} launches{cause if found else ''}"

@@ -14,13 +14,14 @@ MIN_RUN = 3
 """Nights that a new level must last."""
 WINDOW = 30
 """Nights on each side of a step that say how large it is."""
+BLOCK = 14
+"""Nights that say where a drifting level stands."""
 
 _FALSE_STEP_RATE = 5e-4
 _LEAST_NOISE = 0.002
 _OUTLIER_DEVIATIONS = 3
 _JUMP_DEVIATIONS = 3
 _CREEP_DEVIATIONS = 4.5
-_CREEP_BLOCK = 14
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Signal:
     def decline(self, least: float) -> "Decline | None":
         """Whether the last nights are surely `least` or more below the best stretch before."""
         count = len(self.values)
-        width = min(_CREEP_BLOCK, count // 4)
+        width = min(BLOCK, count // 4)
         if width < MIN_RUN:
             return None
         nights = np.arange(count % width, count).reshape(-1, width)

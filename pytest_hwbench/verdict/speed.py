@@ -1,6 +1,7 @@
 """Whether training got slower."""
 
 import math
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from pytest_hwbench.records.judgement import Change, Judgement, Verdict
@@ -46,7 +47,7 @@ def judge_stored(baseline: Measurement, candidate: Measurement, threshold: float
         return Judgement(verdict=classify(raw, threshold), change=raw.change)
 
     def relative(launches: list[Launch]) -> Estimate:
-        return Estimate.of([_speed(x) - _machine_speed(x, probes) for x in launches])
+        return Estimate.of([_speed(x) - machine_speed(x.probes, probes) for x in launches])
 
     code = relative(new) - relative(old)
     drift = raw.mean - code.mean
@@ -107,11 +108,13 @@ def _speed(launch: Launch) -> float:
     return math.log(launch.samples_per_second)
 
 
-def _machine_speed(launch: Launch, probes: list[str]) -> float:
-    logs = [math.log(launch.probes[name]) for name in probes]
-    return -fmean(logs, [PROBE_WEIGHTS[name] for name in probes])
+def machine_speed(probes: Mapping[str, float], names: Iterable[str] = PROBE_WEIGHTS) -> float:
+    """The weighted mean of the probes' log speeds, or 0 if there are none."""
+    used = [name for name in names if name in probes]
+    logs = [math.log(probes[name]) for name in used]
+    return -fmean(logs, [PROBE_WEIGHTS[name] for name in used]) if used else 0.0
 
 
 def _probe_change(old: list[Launch], new: list[Launch], name: str) -> float:
-    before, after = (Estimate.of([_machine_speed(x, [name]) for x in side]) for side in (old, new))
+    before, after = (Estimate.of([-math.log(x.probes[name]) for x in side]) for side in (old, new))
     return math.expm1(after.mean - before.mean)

@@ -12,21 +12,21 @@ _LOSS_DEVIATIONS = 5
 _MEMORY_SLACK_BYTES = 32 * 2**20
 
 
+def work_sizes(work: Work) -> dict[str, object]:
+    """What must be equal for speeds to compare. Renaming a batch's tensors changes no work."""
+    return dict(work) | {"input_shapes": sorted(work.input_shapes.values())}
+
+
 def work_changes(reference: Measurement, candidate: Measurement) -> list[str]:
-    def show(value: object) -> str:
+    def show(side: Measurement, name: str) -> str:
+        value = getattr(side.work, name)
         return f"{value:,}" if isinstance(value, int) else str(value)
 
-    def size(value: object) -> object:  # Renaming a batch's tensors changes no work.
-        return sorted(value.values()) if isinstance(value, dict) else value
-
-    values = {
-        name: (getattr(reference.work, name), getattr(candidate.work, name))
-        for name in Work.model_fields
-    }
+    old, new = work_sizes(reference.work), work_sizes(candidate.work)
     return [
-        f"{name.replace('_', ' ')} {show(old)} -> {show(new)}"
-        for name, (old, new) in values.items()
-        if size(old) != size(new)
+        f"{name.replace('_', ' ')} {show(reference, name)} -> {show(candidate, name)}"
+        for name in old
+        if old[name] != new[name]
     ]
 
 

@@ -1,8 +1,9 @@
 """What happened to each case over many nights, and whether the code or the machine did it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby, pairwise
 from typing import Literal
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from pytest_hwbench.records.history import Archive, Night
 from pytest_hwbench.records.measurement import Key
-from pytest_hwbench.verdict.shifts import MIN_RUN, WINDOW, Signal, Values
-from pytest_hwbench.verdict.speed import PROBE_ERROR, PROBE_WEIGHTS, probe_conditions
+from pytest_hwbench.verdict.shifts import BLOCK, MIN_RUN, WINDOW, Signal, Values
+from pytest_hwbench.verdict.speed import PROBE_ERROR, machine_speed, probe_conditions
+from pytest_hwbench.verdict.training import work_sizes
 
 MIN_NIGHTS = 2 * MIN_RUN
 _SAME_STEP = 2  # Nights by which two searches may disagree.
@@ -72,14 +74,17 @@ def history(
 
 def trend(nights: list[Night], threshold: float | None = None) -> Trend:
     threshold = threshold or nights[-1].threshold
-    stretches = [list(group) for _, group in groupby(nights, _work)]
+    stretches = [list(group) for _, group in groupby(nights, lambda x: work_sizes(x.work))]
     machine: list[float] = []
     shifts: list[list[Shift]] = []
     for stretch in stretches:
         speeds, blind = _machine_speeds(stretch)
         machine.extend(speeds.tolist())
         shifts.append(list(_shifts(stretch, speeds, blind, threshold)))
-    slowdown = _standing(shifts[-1])
+    slowdown = _standing(shifts[-1], threshold)
+    if slowdown <= -threshold:  # A recovery, too, can be gradual, and then it is no shift.
+        seen = _below_best(stretches[-1], speeds, shifts[-1])
+        slowdown = seen if seen > slowdown + threshold / 2 else slowdown
     return Trend(
         key=nights[-1].key,
         nights=nights,
@@ -89,12 +94,6 @@ def trend(nights: list[Night], threshold: float | None = None) -> Trend:
         threshold=threshold,
         slowdown=slowdown if slowdown <= -threshold and not nights[-1].oversubscribed else None,
     )
-
-
-def _work(night: Night) -> object:
-    work = night.work  # As in a verdict, renaming a batch's tensors changes no work.
-    shapes = sorted(work.input_shapes.values())
-    return work.parameters, work.trainable_parameters, work.samples_per_step, shapes
 
 
 def _machine_speeds(nights: list[Night]) -> tuple[Values, list[int]]:
@@ -111,18 +110,12 @@ def _machine_speeds(nights: list[Night]) -> tuple[Values, list[int]]:
     speeds: list[float] = []
     starts = [0]
     for _, group in groupby(nights, conditions):
-        part = np.array([_machine_speed(night) for night in group])
+        part = np.array([machine_speed(night.probes) for night in group])
         if speeds:
             part += np.median(speeds[starts[-1] :][-WINDOW:]) - np.median(part[:WINDOW])
             starts.append(len(speeds))
         speeds.extend(part)
     return np.array(speeds) - np.median(speeds), starts[1:]
-
-
-def _machine_speed(night: Night) -> float:
-    weights = {name: PROBE_WEIGHTS[name] for name in night.probes if name in PROBE_WEIGHTS}
-    total = sum(weight * math.log(night.probes[name]) for name, weight in weights.items())
-    return -total / sum(weights.values()) if weights else 0.0
 
 
 def _shifts(
@@ -182,11 +175,29 @@ def _cause(size: float, net_size: float, least: float) -> Cause | None:
     return "machine" if abs(drift) >= abs(size) / 2 else "code"
 
 
-def _standing(shifts: list[Shift]) -> float:
+def _standing(shifts: list[Shift], threshold: float) -> float:
     """How far the code is below its best, by the shifts that later ones have not made good."""
+
+    def level_after(changes: Iterable[float]) -> float:
+        return reduce(lambda level, change: min(1.0, level * (1 + change)), changes, 1.0)
+
     own = [shift for shift in shifts if shift.cause == "code"]
-    level = 1.0
-    for shift in own:
-        if shift.kind == "step":
-            level = min(1.0, level * (1 + shift.own_change))
-    return min([level - 1, *(shift.own_change for shift in own if shift.kind == "creep")])
+    steps = [shift.own_change for shift in own if shift.kind == "step"]
+    creep = [shift.own_change for shift in own if shift.kind == "creep"]
+    large = [change for change in steps if abs(change) >= threshold]  # Creep includes the others.
+    return min(level_after(steps), level_after([*large, *creep])) - 1
+
+
+def _below_best(nights: list[Night], machine: Values, shifts: list[Shift]) -> float:
+    """The latest level against the best one, net of the machine."""
+    net = np.log([night.samples_per_second for night in nights]) - machine
+    steps = {nights.index(shift.after): shift for shift in shifts if shift.kind == "step"}
+    for night, shift in steps.items():
+        if shift.cause == "machine":  # What is left of it is the probes' error.
+            net[night:] -= math.log1p(shift.adjusted_change or 0)
+    levels = [
+        np.median(block)
+        for run in np.split(net, list(steps))
+        for block in np.array_split(run, math.ceil(len(run) / BLOCK))
+    ]
+    return math.expm1(levels[-1] - max(levels))

@@ -18,8 +18,8 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+def die_with_parent(number: signal.Signals = signal.SIGKILL) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 class Tree:
@@ -54,9 +54,19 @@ class Tree:
     def end_descendants(self) -> None:
         """Kill them all, and wait until they are gone."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
+        ended = {self.root}
         while (running := self.descendants()) and time.monotonic() < deadline:
             send(running, signal.SIGKILL)
+            ended |= running
             time.sleep(0.002)
+        remove_leftovers(ended)
+
+
+def remove_leftovers(pids: Iterable[int]) -> None:
+    """LLVM's and Intel's OpenMP keep a file for each process, which only a normal exit removes."""
+    for pid in pids:
+        with suppress(OSError):
+            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").unlink()
 
 
 def send(pids: Iterable[int], number: signal.Signals) -> None:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import Any
 from unittest.mock import patch
 
@@ -117,14 +118,18 @@ def _timeline(events: list[Any], turn: Span) -> list[tuple[float, float, str]]:
     marked = []
     for event in events:
         if event.name in (f"{_LABEL}input", f"{_LABEL}backward"):
-            marked.append((*_span(event), event.name.removeprefix(_LABEL)))
+            marked.append((*_span(event), event.name.removeprefix(_LABEL), False))
         elif event.name.startswith("Optimizer."):
-            marked.append((*_span(event), "optimizer"))
+            marked.append((*_span(event), "optimizer", "zero_grad" in event.name))
     timeline, now, last = [], turn[0], ""
-    for start, end, name in [*sorted(marked), (turn[1], math.inf, "")]:
+    marked = [*sorted(marked), (turn[1], math.inf, "", False)]
+    for (start, end, name, clears), following in zip_longest(marked, marked[1:]):
         if start > now:
+            # A loop may clear the gradients between its forward and its backward pass.
+            opens_backward = clears and following[2] == "backward"
             closes_step = last in ("backward", "optimizer") and name in ("optimizer", "")
-            timeline.append((now, start, "optimizer" if closes_step else "forward"))
+            gap = "optimizer" if closes_step and not opens_backward else "forward"
+            timeline.append((now, start, gap))
             now = start
         if (end := min(end, turn[1])) > now:
             timeline.append((now, end, name))

@@ -13,12 +13,12 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from pytest_hwbench.scratch import scratch_folder
 from pytest_hwbench.worker import processes
 from pytest_hwbench.worker.preload import preload
 from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, TORCH_ONLY, Factory, Job
@@ -32,11 +32,11 @@ def main() -> None:
     connection.set_inheritable(False)
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with tempfile.TemporaryDirectory(prefix="hwbench-") as scratch:
+    with scratch_folder() as scratch:
         try:
             with suppress(ConnectionError):
                 connection.send(b"ready")
-                _serve(connection, Path(scratch))
+                _serve(connection, scratch)
         finally:
             processes.Tree(os.getpid()).end_descendants()
     os._exit(0)  # Unloading torch takes a second and achieves nothing.

@@ -208,8 +208,8 @@ def test_bisect_runs_each_commits_own_code(project, scratch, tmp_path, monkeypat
     assert not list(scratch.glob("hwbench-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_bisect_leaves_nothing(project, scratch, tmp_path, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_bisect_leaves_nothing(project, leftovers, tmp_path, number):
     started = tmp_path / "started"
     test = f"""
         import os, pathlib, time
@@ -226,7 +226,6 @@ def test_an_interrupted_bisect_leaves_nothing(project, scratch, tmp_path, number
         while process.poll() is None and not (started.exists() and started.read_text()):
             time.sleep(0.05)
         process.send_signal(number)
-    assert process.returncode == 2
-    assert not Path("/proc", started.read_text()).exists()
-    assert not list(scratch.iterdir())
+    assert process.returncode == (-number if number == signal.SIGKILL else 2)
+    assert leftovers() == []
     assert snapshot(project.path) == before

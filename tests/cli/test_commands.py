@@ -107,3 +107,17 @@ def test_calibrate_plants_real_work_and_counts_verdicts(project, capsys):
     pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
         ["pytest-hwbench *20% *0 of 1 *1 of 1", "asv *", "smallest slowdown caught*%"]
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("reprot a.json", "'report'"),
+        ("report a.json --htlm a.html", "--html"),
+        ("init --device v10", "'v100'"),
+    ],
+)
+def test_a_wrong_name_gets_the_nearest_right_one(capsys, line, meant):
+    with pytest.raises(SystemExit, match="4"):
+        main(line.split())
+    assert f"did you mean {meant}?" in capsys.readouterr().err

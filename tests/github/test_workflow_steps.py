@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pytest_hwbench.plugin.options import read_options
+from pytest_hwbench.plugin.configuration import read_options
 
 WORKFLOWS = Path(__file__).parents[2] / ".github/workflows"
 RECORDER = """#!/bin/bash

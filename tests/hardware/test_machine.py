@@ -52,3 +52,9 @@ def test_peaks_are_known_only_for_listed_cards(gpus):
     card = machine.pool("a100", 1).card
     assert [card.peak_flops(p) for p in ("fp32", "tf32", "bf16")] == [19.5e12, 156e12, 312e12]
     assert machine.pool("cuda", 2).card is None
+
+
+def test_a_mixed_machine_uses_the_cards_that_have_the_precision(gpus):
+    gpus([V100, V100, A100])
+    chosen = [Machine().pool_for(Case(device="cuda", precision=x)).name for x in ("fp16", "bf16")]
+    assert chosen == [V100, A100]

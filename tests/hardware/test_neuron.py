@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_hwbench import Case, HwbenchError
+from pytest_hwbench import Case, HwbenchError, Layout
 from pytest_hwbench.hardware import neuron
 from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
@@ -31,7 +31,14 @@ def test_cores_are_found(trainium, kind, device, cores, gib, tflops):
         (1, "inferentia2", None, Case(device="neuron"), "can't train"),
         (1, "trainium", None, Case(device="trn2"), "has Trainium"),
         (1, "trainium", None, Case(device="trn1", world_size=8), "only 2 Trainium cores"),
-        (4, "trainium", None, Case(device="neuron", world_size=4), "only world sizes 1, 2, 8, 32"),
+        (
+            4,
+            "trainium",
+            None,
+            Case(device="neuron", world_size=4),
+            "trn1 runs only 1, 2, 8, 32 ranks",
+        ),
+        (1, "trainium", None, Case(device="neuron", layout=Layout(zero=3)), "only ZeRO 0 and 1"),
         (4, "trainium", "1-2", Case(device="trn1", world_size=2), "starts at a multiple of 2"),
         (1, "trainium", "all", Case(device="trn1"), "is not like 0-7"),
     ],

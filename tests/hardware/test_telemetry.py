@@ -10,7 +10,7 @@ from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.reports.explanation import explain
 from pytest_hwbench.verdict import judge
-from pytest_hwbench.verdict.sampling import Sampling
+from pytest_hwbench.verdict.sampling import Sampling, unfit_for_baseline
 
 
 def watch(backend, devices):
@@ -75,9 +75,9 @@ def test_only_the_timed_turns_count():
 def test_a_disturbed_launch_is_flagged_and_never_saved(measured, tmp_path, fault, words):
     clean = measured([0.1] * 3, each_launch={"telemetry": {"throttle_reasons": ["power cap"]}})
     disturbed = measured([0.2] * 3, each_launch=fault)
-    assert words in judge.unfit_for_baseline(disturbed)
+    assert words in unfit_for_baseline(disturbed)
     mixed = clean.model_copy(update={"launches": clean.launches + disturbed.launches})
-    assert judge.unfit_for_baseline(mixed) is None
+    assert unfit_for_baseline(mixed) is None
     store = BaselineStore(tmp_path)
     store.save(mixed)
     assert store.load(mixed.key) == clean

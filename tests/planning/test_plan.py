@@ -30,7 +30,7 @@ def refusal(capsys):
             status = main(["plan", *shlex.split(line)])
         except SystemExit as stop:
             status = stop.code
-        assert status in (2, 4)
+        assert status == 4
         return capsys.readouterr().err
 
     return run
@@ -198,6 +198,12 @@ def test_a_measured_speed(plan, refusal, measured, tmp_path):
     assert "neither FLOPs nor tokens" in refusal(f"{job} -k neither")
     assert "4 cases match" in refusal(job)
     assert "no case matches 'other'" in refusal(f"{job} -k other")
+
+    hardware = cases[0].measurement.key.hardware.model_copy(update={"cpu": "Xeon"})
+    key = cases[0].measurement.key.model_copy(update={"hardware": hardware})
+    elsewhere = CaseResult.of(cases[1].measurement.model_copy(update={"key": key}), Policy())
+    write_record(path, Results(format=1, created_at=datetime.now(UTC), cases=[cases[0], elsewhere]))
+    assert plan(f"{job} -k Xeon")["tflops_per_device"] == pytest.approx(40)
 
     baseline = BaselineStore(tmp_path).save(cases[0].measurement)
     found = plan(f"gpt2 --tokens 1B --gpus 8 --results {baseline}")

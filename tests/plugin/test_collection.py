@@ -125,6 +125,9 @@ def test_a_wrong_marker_is_explained(project, marker, message):
         (["--compare-python=./python"], "not a program"),
         (["--save-baseline", "--compare-baseline"], "can't be combined"),
         (["--compare-baseline", "--hw-accept=test_tiny"], "use `hwbench accept`"),
+        (["--compare-basline"], "did you mean --compare-baseline?"),
+        (["--threshold", "5%"], "did you mean --hw-threshold?"),
+        (["-o", "hw_treshold=2%"], "did you mean hw_threshold?"),
         (["-o", "hw_threshold=lots"], "--hw-threshold: expected a percentage"),
     ],
 )
@@ -224,4 +227,18 @@ def test_a_mode_on_the_command_line_overrides_the_ini_files(project):
 def test_the_results_file_shows_a_failure_outside_its_cases(project):
     project.write("test_plain.py", "def test_plain(): raise KeyboardInterrupt")
     project.run()
-    assert "pytest ended with status 2" in (project.path / "results.json").read_text()
+    assert "Ctrl-C stopped the run" in (project.path / "results.json").read_text()
+
+
+@pytest.mark.parametrize("options", [[], ["--strict-markers"], ["-n1"]])
+def test_a_misspelt_device_fails_even_if_other_cases_match(project, options):
+    project.benchmark(marker='device=["cpu", "v100"]')
+    result = project.run("-m", "cpu or v10", *options)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["*-m names v10, which no test has; did you mean v100?"])
+
+
+def test_a_conftests_option_is_not_taken_for_a_misspelling(project):
+    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--threshold')")
+    project.write("test_plain.py", "def test_plain(): pass")
+    project.pytester.runpytest("--threshold=3").assert_outcomes(passed=1)

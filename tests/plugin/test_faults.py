@@ -1,10 +1,5 @@
 """A worker's fault fails its own test with the cause, and leaves nothing behind."""
 
-import signal
-import subprocess
-import sys
-import time
-
 import pytest
 
 FAULTS = """
@@ -17,6 +12,15 @@ FAULTS = """
             case "exit": os._exit(0)
             case "memory": torch.empty(2**50)
             case "hang": time.sleep(1000)
+            case "collective": torch.distributed.recv(torch.zeros(1), 0)
+            case "babble":
+                while True: print("my last words " * 99)
+            case "server":
+                server = os.getpid()
+                for _ in ("keeper", "server"):
+                    server = int(open(f"/proc/{server}/stat").read().rpartition(")")[2].split()[1])
+                os.kill(server, 9)
+                time.sleep(1000)
             case "nan": value = value * float("nan")
             case "flood": print("x" * 50_000_000)
             case "daemon":
@@ -29,6 +33,9 @@ CAUSES = {
     "exit": "exited with status 0",
     "memory": "ran out of room",
     "hang": "hung: no step ended in",
+    "collective": "hung: no step ended in",
+    "babble": "hung: no step ended in",
+    "server": "lost its launcher",
     "nan": "loss is nan at step 7",
     "flood": None,
     "daemon": None,
@@ -36,26 +43,51 @@ CAUSES = {
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_each_fault_names_its_cause_and_the_next_case_runs(project, request, world_size):
+def test_each_fault_names_its_cause_and_the_next_case_runs(project, request, world_size, leftovers):
     if world_size > 1:
         request.getfixturevalue("two_cores")
+    alone_too = {x: cause for x, cause in CAUSES.items() if x != "collective"}
+    causes = {x: CAUSES[x] for x in CAUSES if x != "babble"} if world_size > 1 else alone_too
     project.benchmark(
         marker=f"world_size={world_size}",
         each_step=FAULTS,
         after=f"""
-            @pytest.fixture(autouse=True, params={list(CAUSES)})
+            @pytest.fixture(autouse=True, params={list(causes)})
             def _fault(request):
                 open("fault.txt", "w").write(request.param)
         """,
     )
-    project.quick("--hw-timeout=4").assert_outcomes(failed=7, passed=2)
-    for (fault, cause), case in zip(CAUSES.items(), project.cases, strict=True):
+    project.quick("--hw-timeout=4").assert_outcomes(failed=9, passed=2)
+    for (fault, cause), case in zip(causes.items(), project.cases, strict=True):
         assert fault in case["id"]
         assert cause in case["error"] if cause else case["error"] is None
-        if cause and fault != "nan":
+        if cause:
             assert "my last words" in case["error"]
-            assert world_size == 1 or "1)" in case["error"].partition("\n")[0]
-    assert project.processes() == []
+            assert len(case["error"]) < 20_000
+        if cause and world_size > 1 and fault not in ("nan", "server"):
+            assert "1)" in case["error"].partition("\n")[0]
+        if fault == "collective":
+            assert "where rank 0 is" in case["error"]
+            assert "where rank 1 is" in case["error"]
+    assert leftovers() == []
+
+
+def test_data_that_is_empty_or_runs_out_fails_and_a_short_list_repeats(project):
+    project.benchmark(
+        marker='variant="empty"',
+        batches='{"empty": [], "spent": iter([{"x": x, "y": y}] * 3)}'
+        '.get(case.variant, [{"x": x, "y": y}])',
+        after="""
+            @pytest.mark.hwbench(variant="spent")
+            @pytest.mark.hwbench(variant="short")
+            def test_more(hwbench):
+                hwbench(tiny)
+        """,
+    )
+    project.quick().assert_outcomes(failed=2, passed=1)
+    empty, spent, _ = (case["error"] for case in project.cases)
+    assert "`batches` is empty" in empty
+    assert "ended after 3 batches" in spent
 
 
 def test_a_gpu_case_never_falls_back_to_the_cpu(project, gpus):
@@ -63,27 +95,3 @@ def test_a_gpu_case_never_falls_back_to_the_cpu(project, gpus):
     project.benchmark(marker='device="v100"')
     project.quick("-m", "v100").assert_outcomes(failed=1)
     assert "torch can't use the GPU" in project.cases[0]["error"]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_ending_pytest_ends_both_sides_of_a_pair(project, tmp_path, monkeypatch, number):
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    monkeypatch.setenv("TMPDIR", str(scratch))
-    project.benchmark("sleep=0.02", each_step='if step == 40: open("timing", "w").close()')
-    command = [sys.executable, "-m", "pytest", f"--compare-python={sys.executable}"]
-    with subprocess.Popen(
-        [*command, "--hw-steps=5000"],
-        stdout=subprocess.DEVNULL,
-        # A shell's background job starts with SIGINT ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as run:
-        while not (project.path / "timing").exists():
-            assert run.poll() is None
-            time.sleep(0.1)
-        run.send_signal(number)
-    deadline = time.monotonic() + 30
-    while project.processes() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert project.processes() == []
-    assert list(scratch.iterdir()) == []

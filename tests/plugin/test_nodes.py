@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from pytest_hwbench.hardware.leases import lease
+from pytest_hwbench.hardware.machine import Machine
 from pytest_hwbench.launch.nodes import launcher_command
 
 
@@ -142,3 +144,11 @@ def test_one_node_listens_only_on_loopback(project):
         """,
     )
     project.quick().assert_outcomes(passed=2)
+
+
+def test_the_total_budget_ends_a_wait_for_a_nodes_devices(project):
+    project.benchmark(marker="world_size=2, nodes=2")
+    pool = Machine().pool("cpu", 1)
+    with lease(pool, len(pool.ids), lambda: None):
+        project.quick("--hw-hosts=a,b", "--hw-launcher=env NODE={host}", "--hw-total-budget=6")
+    assert project.cases[0]["outcome"] == "not-run"

@@ -9,6 +9,7 @@ import pytest
 from report_data import case, crashed, five_cases, run, save
 
 from pytest_hwbench.cli import main
+from pytest_hwbench.reports.scaling import scaling_series
 
 
 @pytest.fixture
@@ -169,3 +170,27 @@ def test_a_damaged_night_is_named_and_the_rest_are_used(command, nights, damage,
     assert str(path) in err
     assert cause in err
     assert "in 39 results files; 1 damaged file" in out
+
+
+def test_the_terminal_shows_an_error_after_a_verdict_as_plain_text(command, tmp_path):
+    failed = case(0.0).model_copy(update={"outcome": "failed", "error": "assert 1 < 0\x1b[2J"})
+    _, output, _ = command("report", save(tmp_path / "a.json", run(failed)))
+    assert "unchanged, error" in output
+    assert "assert 1 < 0\\x1b[2J" in output
+
+
+def test_scaling_shows_a_world_size_on_its_fewest_nodes():
+    spread = case(rate=120, world_size=2)
+    settings = spread.measurement.settings.model_copy(update={"nodes": 2})
+    spread = spread.model_copy(
+        update={"measurement": spread.measurement.model_copy(update={"settings": settings})}
+    )
+    [series] = scaling_series([case(), case(rate=190, world_size=2), spread])
+    assert [point.speedup for point in series.points] == pytest.approx([1, 1.9])
+
+
+def test_historys_bisect_command_measures_the_same_series(command, tmp_path):
+    for night in range(12):
+        made = case(rate=90 if night > 5 else 100, night=night, scale="full", data="hub")
+        save(tmp_path / f"nights/{night}.json", run(made, night=night))
+    assert "' -- --hw-scale=full --hw-data=hub\n" in command("history", "nights")[1]

@@ -146,3 +146,20 @@ def test_series_without_probes_or_noise_work_and_oversubscribed_ones_never_fail(
     assert trend(bare).slowdown == pytest.approx(-0.1)
     assert trend([replace(night, oversubscribed=True) for night in bare]).slowdown is None
     assert all(trend(bare[:count]).shifts == [] for count in range(1, 14))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        np.r_[np.linspace(0, -0.12, 80), [0] * 20],
+        np.r_[[0] * 30, np.linspace(-0.1, 0, 80), [0] * 15],
+    ],
+    ids=["creep that one commit fixed", "a step that was slowly won back"],
+)
+def test_a_slowdown_that_is_gone_no_longer_stands(code):
+    assert not any(trend(nights(code, seed=seed)).slowdown for seed in range(TRIALS))
+
+
+def test_a_step_and_creep_compound():
+    found = trend(nights(np.linspace(0, -0.1, 120) + step(-0.1, 60, 120), noise=0.003))
+    assert found.slowdown == pytest.approx(-0.175, abs=0.02)

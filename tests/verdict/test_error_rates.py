@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from pytest_hwbench.records.measurement import trim_count
+from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
 from pytest_hwbench.verdict import interval, speed
-from pytest_hwbench.verdict.interval import MAX_LAUNCHES, MIN_LAUNCHES, Estimate
+from pytest_hwbench.verdict.interval import Estimate
 from pytest_hwbench.verdict.sampling import BASELINE_LAUNCHES, Sampling
 
 CASES = 50

@@ -19,6 +19,7 @@ from pytest_hwbench.reports.history import findings, history_headline, state
 from pytest_hwbench.reports.page import charts
 from pytest_hwbench.reports.scaling import scaling_series
 from pytest_hwbench.reports.side_by_side import matchups
+from pytest_hwbench.verdict.runs import merged
 from pytest_hwbench.verdict.trends import History
 
 Tag = tuple[str, int, str]
@@ -26,7 +27,7 @@ Tag = tuple[str, int, str]
 
 
 def page(results: Sequence[Results], history: History | None = None) -> str:
-    run = overview.merged(results) if results else None
+    run = merged(results) if results else None
     cases = overview.worst_first(run.cases) if run else []
     trends = history.trends if history else []
     case_tags = {id(case): _case_tag(case, each) for each in results for case in each.cases}
@@ -65,7 +66,7 @@ def _environment() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: overview.printable(value) if type(value) is str else value,
+        finalize=lambda value: wording.printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(
@@ -107,7 +108,7 @@ def _case_tag(case: CaseResult, run: Results) -> Tag:
 
 
 def _machine(hardware: Hardware) -> str:
-    return overview.printable(overview.machine_name(hardware))
+    return wording.printable(overview.machine_name(hardware))
 
 
 def _stage_in(case_id: str) -> int:

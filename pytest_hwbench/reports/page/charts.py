@@ -7,8 +7,8 @@ from typing import Any
 
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult
-from pytest_hwbench.reports.overview import printable
 from pytest_hwbench.reports.scaling import Series
+from pytest_hwbench.reports.wording import printable
 from pytest_hwbench.verdict.trends import Trend
 
 Figure = dict[str, Any]

@@ -15,7 +15,7 @@ from pytest_hwbench.worker.strategies.base import Outcome, Prepared, forward
 
 def prepare(training: Training, case: Case, backend: Backend) -> Prepared:
     layout = case.layout
-    if layout.zero > 1 or layout.group_size > 1 or layout.checkpointing or layout.engine != "torch":
+    if not layout.runs_on_xla:
         raise HwbenchError(f"XLA has ZeRO 0 and 1 and gradient accumulation, but not {layout.id}")
     model = _moved(training.model, backend.device).train()
     if case.world_size > 1:

@@ -1,7 +1,6 @@
 """Arrays that are prepared once and shared by every rank and every later launch."""
 
 import hashlib
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +10,10 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
 
 Arrays = dict[str, NDArray[Any]]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pytest-hwbench"
 
 
 def stamp(file: Path) -> tuple[str, int, int]:
@@ -50,6 +46,9 @@ def _fill(entry: Path, prepare: Callable[[], Arrays]) -> None:
         draft = entry.with_suffix(".draft")
         shutil.rmtree(draft, ignore_errors=True)  # left by a writer that was killed
         draft.mkdir()
-        for name, array in arrays.items():
-            np.save(draft / f"{name}.npy", array)
-        draft.rename(entry)
+        try:
+            for name, array in arrays.items():
+                np.save(draft / f"{name}.npy", array)
+            draft.rename(entry)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.workloads.data.cache import cache_folder, stamp
+from pytest_hwbench.workloads.data.cache import stamp
 from pytest_hwbench.workloads.data.data_sets import DATA_SETS, DataSet, Split
 
 ROWS_AT_A_TIME = 2000

@@ -1,0 +1,65 @@
+"""Write a starter benchmark, and a GitHub workflow that gates on it."""
+
+import argparse
+import json
+import os
+from importlib import metadata
+from importlib.resources import files
+from pathlib import Path
+
+from pytest_hwbench.case import DEVICE_BACKENDS
+from pytest_hwbench.records.files import write_text
+
+_NEXT_STEPS = """
+Next, in the project's root:
+  pytest benchmarks                    measure
+  pytest benchmarks --save-baseline    record what the nights are compared with, on the runner
+Commit these files and baselines/ to your main branch, and give a self-hosted runner the label
+of each device: {devices}."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="the project's root"
+    )
+    parser.add_argument(
+        "--device",
+        action="append",
+        choices=list(DEVICE_BACKENDS),
+        help="what to benchmark on; can repeat (default: cpu)",
+    )
+    parser.add_argument(
+        "--workloads", action="store_true", help="also the built-in GPT-2, BERT, ViT and ResNet"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    devices = list(dict.fromkeys(arguments.device or ["cpu"]))
+    requirement = _requirement("workloads" if arguments.workloads else "torch")
+    names = [
+        "benchmarks/test_training.py",
+        *(["benchmarks/test_workloads.py"] if arguments.workloads else []),
+        "benchmarks/requirements.txt",
+        ".github/workflows/hwbench.yml",
+    ]
+    for path in (arguments.folder / name for name in names):
+        if os.path.lexists(path):
+            print(f"kept {path}, which was already there")
+            continue
+        text = files(__package__).joinpath("starter", f"{path.name}.template").read_text("utf-8")
+        text = text.replace("@{devices}", json.dumps(devices))
+        write_text(path, text.replace("@{requirement}", requirement))
+        print(f"wrote {path}")
+    print(_NEXT_STEPS.format(devices=", ".join(devices)))
+    if "file:" in requirement:
+        print("benchmarks/requirements.txt names a path of this machine: the runner needs it too.")
+    return 0
+
+
+def _requirement(extra: str) -> str:
+    """This very release, from wherever it was installed."""
+    distribution, name = metadata.distribution("pytest-hwbench"), f"pytest-hwbench[{extra}]"
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if vcs := origin.get("vcs_info"):
+        return f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return f"{name} @ {origin['url']}" if origin else f"{name}=={distribution.version}"

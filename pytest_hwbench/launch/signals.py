@@ -1,0 +1,31 @@
+"""Turning a request to stop into an orderly end."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+class Stopped(KeyboardInterrupt):
+    """Its text is the signal's name."""
+
+
+@contextmanager
+def unwinding_on(*numbers: signal.Signals) -> Iterator[None]:
+    """Raise `Stopped` at the first of these signals, and let no later one spoil the cleaning up.
+
+    A signal that is ignored, as under nohup, or that has a handler already, is left as it is.
+    """
+    usual = (signal.SIG_DFL, signal.default_int_handler)
+    in_main = threading.current_thread() is threading.main_thread()
+    taken = [number for number in numbers if in_main and signal.getsignal(number) in usual]
+
+    def stop(received: int, _: object) -> None:
+        for number in taken:
+            signal.signal(number, signal.SIG_IGN)
+        raise Stopped(signal.Signals(received).name)
+
+    with ExitStack() as stack:
+        for number in taken:
+            stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield

@@ -1,0 +1,50 @@
+"""What holds of a run as a whole, which may come in several files."""
+
+from collections.abc import Sequence
+
+from pytest_hwbench.records.results import CaseResult, Results
+
+NOTHING_COMPARED = (
+    "this run was asked to compare, and it compared nothing "
+    "(if every case is rightly new in a paired run, name one with --hw-accept)"
+)
+
+
+def compared_nothing(cases: list[CaseResult]) -> bool:
+    """Whether a comparing run would be green only for want of anything to compare."""
+    return not any(
+        case.verdict not in (None, "no-baseline", "new")
+        or case.outcome == "failed"
+        or case.policy.waived
+        for case in cases
+    )
+
+
+def merged(runs: Sequence[Results]) -> Results:
+    """What to report. One file is shown as it is, even if it is a shard."""
+    return runs[0] if len(runs) == 1 else joined(runs)
+
+
+def joined(runs: Sequence[Results]) -> Results:
+    """Shards, or several machines' runs, as one whole run."""
+    cases = [case for run in runs for case in run.cases]
+    errors = list(dict.fromkeys(error for run in runs for error in run.errors))
+    shards = {(run.shard.count, run.shard.index) for run in runs if run.shard}
+    # One shard may rightly have had nothing to compare. A whole machine may not.
+    if all(run.shard for run in runs) and not compared_nothing(cases):
+        errors = [error for error in errors if error != NOTHING_COMPARED]
+    errors += [
+        f"shard {index}/{count} is missing"
+        for count in sorted({count for count, _ in shards})
+        for index in range(1, count + 1)
+        if (count, index) not in shards
+    ]
+    return Results(
+        format=1,
+        created_at=max(run.created_at for run in runs),
+        baseline_dir=runs[0].baseline_dir,
+        errors=errors,
+        edits=list(dict.fromkeys(edit for run in runs for edit in run.edits)),
+        edits_approved=all(run.edits_approved for run in runs if run.edits),
+        cases=cases,
+    )

@@ -1,0 +1,59 @@
+"""However pytest is ended, finished results are kept and nothing else is."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+
+def paused(project):
+    stats = (Path(f"/proc/{pid}/stat") for pid in project.processes())
+    return any(stat.exists() and ") T " in stat.read_text() for stat in stats)
+
+
+@pytest.mark.parametrize(
+    ("number", "options", "error"),
+    [
+        (signal.SIGINT, [], "Ctrl-C stopped the run during test_tiny.py::test_long"),
+        (signal.SIGTERM, [], "SIGTERM stopped the run during test_tiny.py::test_long"),
+        (signal.SIGKILL, [], "the run did not finish"),
+        (signal.SIGTERM, ["-n1"], "SIGTERM stopped the run"),
+    ],
+)
+def test_ending_pytest_while_one_side_of_a_pair_is_paused(
+    project, leftovers, number, options, error
+):
+    project.benchmark(
+        each_step=f"""
+            if sleep and step == 7:
+                open({str(project.path / "stuck")!r}, "w").close()
+                time.sleep(1000)
+        """,
+        after="def test_long(hwbench): hwbench(tiny, sleep=0.001)",
+    )
+    project.commit()
+    command = [sys.executable, "-m", "pytest", "--compare-ref=main", "--hw-json=results.json"]
+    with subprocess.Popen(
+        [*command, "--hw-launches=3", "--hw-steps=5", "--hw-no-diagnosis", *options],
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        # A shell's background job starts with SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
+        while not (project.path / "stuck").exists():
+            assert run.poll() is None
+            time.sleep(0.1)
+        was_paused = paused(project)
+        os.killpg(run.pid, number)  # As a terminal or a runner does.
+    assert was_paused
+    assert run.returncode == (-number if number == signal.SIGKILL else pytest.ExitCode.INTERRUPTED)
+    assert leftovers() == []
+    results = json.loads((project.path / "results.json").read_text())
+    assert error in results["errors"][0]
+    assert len(results["cases"][0]["measurement"]["launches"]) == 3
+    assert project.git("status", "--short").split() == ["??", "stuck"]

@@ -1,0 +1,21 @@
+import time
+from types import SimpleNamespace
+
+import torch
+
+from pytest_hwbench.worker.profiler import Profiler
+
+
+def test_a_forward_pass_before_zero_grad_is_not_the_optimizers():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    profiler = Profiler(SimpleNamespace(device=torch.device("cpu"), synchronize=bool), None)
+    profiler.begin()
+    for _ in range(4):
+        loss = model(torch.ones(2)).sum()
+        time.sleep(0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    phases = profiler.finish(4)["phases"]
+    assert phases["forward"] >= 0.1 > 2 * phases["optimizer"]
