@@ -47,7 +47,7 @@ def test_init_names_the_devices_and_overwrites_nothing(project, capsys):
 
 def test_the_starter_workflow_gates_a_pull_request(project, tmp_path):
     main(["init"])
-    project.write("pytest.ini", "[pytest]\nhw_launches = 3\nhw_steps = 5\nhw_no_diagnosis = true")
+    project.write("pytest.ini", "[pytest]\nhw_launches = 6\nhw_steps = 5\nhw_no_diagnosis = true")
     project.commit()
     benchmark = project.path / "benchmarks/test_training.py"
     slowed = "batch: __import__('time').sleep(0.2) or nn."

@@ -42,10 +42,9 @@ CAUSES = {
 }
 
 
+@pytest.mark.usefixtures("two_cores")
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_each_fault_names_its_cause_and_the_next_case_runs(project, request, world_size, leftovers):
-    if world_size > 1:
-        request.getfixturevalue("two_cores")
+def test_each_fault_names_its_cause_and_the_next_case_runs(project, world_size, leftovers):
     alone_too = {x: cause for x, cause in CAUSES.items() if x != "collective"}
     causes = {x: CAUSES[x] for x in CAUSES if x != "babble"} if world_size > 1 else alone_too
     project.benchmark(

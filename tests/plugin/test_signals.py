@@ -30,7 +30,7 @@ def test_ending_pytest_while_one_side_of_a_pair_is_paused(
 ):
     project.benchmark(
         each_step=f"""
-            if sleep and step == 7:
+            if sleep and step == 7 and "hwbench-ref-" in __file__:
                 open({str(project.path / "stuck")!r}, "w").close()
                 time.sleep(1000)
         """,

@@ -9,7 +9,8 @@ from pytest_hwbench.worker.profiler import Profiler
 def test_a_forward_pass_before_zero_grad_is_not_the_optimizers():
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters())
-    profiler = Profiler(SimpleNamespace(device=torch.device("cpu"), synchronize=bool), None)
+    backend = SimpleNamespace(device=torch.device("cpu"), synchronize=lambda: None)
+    profiler = Profiler(backend, None)
     profiler.begin()
     for _ in range(4):
         loss = model(torch.ones(2)).sum()
