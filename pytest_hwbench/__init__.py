@@ -1,7 +1,22 @@
 """Benchmark training with pytest, and fail when it gets slower."""
 
-from pytest_hwbench.case import Case, Evaluation, Result, Training
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.layout import Layout, Shape
 
 __all__ = ["Case", "Evaluation", "HwbenchError", "Layout", "Result", "Shape", "Training"]
+
+if TYPE_CHECKING:
+    from pytest_hwbench.case import Case, Evaluation, Result, Training
+    from pytest_hwbench.layout import Layout, Shape
+else:
+
+    def __getattr__(name: str) -> object:
+        """Every pytest run imports this package, and few need its classes."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("pytest_hwbench.case"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -2,27 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from pytest_hwbench.layout import Layout, Shape
-
-Backend = Literal["cpu", "cuda", "neuron"]
-Precision = Literal["fp32", "tf32", "fp16", "bf16"]
-Scale = Literal["small", "full"]
-
-DEVICE_BACKENDS: dict[str, Backend] = {
-    "cpu": "cpu",
-    "xla_cpu": "cpu",
-    "cuda": "cuda",
-    "t4": "cuda",
-    "v100": "cuda",
-    "a100": "cuda",
-    "h100": "cuda",
-    "h200": "cuda",
-    "neuron": "neuron",
-    "trn1": "neuron",
-    "trn2": "neuron",
-}
+from pytest_hwbench.names import DEVICE_BACKENDS, Backend, Precision, Scale
 
 
 @dataclass(frozen=True, kw_only=True)

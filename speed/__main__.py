@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from tabulate import tabulate
 
-from pytest_hwbench.case import DEVICE_BACKENDS
 from pytest_hwbench.hardware.catalogue import PRECISIONS
+from pytest_hwbench.names import DEVICE_BACKENDS
 from speed import commands, training
 from speed.figures import Figure
 

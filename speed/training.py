@@ -11,13 +11,14 @@ from statistics import median
 from typing import Any
 
 from pytest_hwbench import workloads
-from pytest_hwbench.case import Case, Precision
+from pytest_hwbench.case import Case
 from pytest_hwbench.hardware.machine import Machine
 from pytest_hwbench.launch.pacing import Pace
 from pytest_hwbench.launch.rounds import Prober
 from pytest_hwbench.launch.runner import Runner
 from pytest_hwbench.launch.side import Side, Site, locate
 from pytest_hwbench.launch.station import LocalStation
+from pytest_hwbench.names import Precision
 from pytest_hwbench.scratch import scratch_folder
 from pytest_hwbench.worker.protocol import Factory, Job
 from speed.figures import Figure, mean_and_margin

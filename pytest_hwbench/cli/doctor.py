@@ -13,12 +13,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-from pytest_hwbench.case import Backend
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.leases import lock_folder
 from pytest_hwbench.hardware.machine import Accelerator, Machine
 from pytest_hwbench.hardware.readings import Reading
 from pytest_hwbench.hardware.telemetry import Monitor
+from pytest_hwbench.names import Backend
 from pytest_hwbench.plugin import inventory
 from pytest_hwbench.records.measurement import POWER_CAP
 from pytest_hwbench.reports.wording import plural

@@ -7,7 +7,7 @@ from importlib import metadata
 from importlib.resources import files
 from pathlib import Path
 
-from pytest_hwbench.case import DEVICE_BACKENDS
+from pytest_hwbench.names import DEVICE_BACKENDS
 from pytest_hwbench.records.files import write_text
 
 _NEXT_STEPS = """

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from pytest_hwbench import values
-from pytest_hwbench.case import DEVICE_BACKENDS
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.catalogue import PRECISIONS
+from pytest_hwbench.names import DEVICE_BACKENDS
 
 _MARKER_ARGUMENTS = ("device", "precision", "world_size", "nodes", "batch_size", "variant")
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from pytest_hwbench.case import DEVICE_BACKENDS, Precision
 from pytest_hwbench.layout import Layout
+from pytest_hwbench.names import DEVICE_BACKENDS, Precision
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16", "bf16")
 

@@ -13,11 +13,12 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_hwbench.case import DEVICE_BACKENDS, Backend, Case, Precision
+from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.catalogue import CARDS, objection
 from pytest_hwbench.hardware.cores import physical
 from pytest_hwbench.hardware.pool import Pool
+from pytest_hwbench.names import DEVICE_BACKENDS, Backend, Precision
 
 DRIVERS = {"cuda": "pytest_hwbench.hardware.nvml", "neuron": "pytest_hwbench.hardware.neuron"}
 """The modules that talk to each vendor's driver. They run as processes of their own, so that

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pytest_hwbench.case import Backend
 from pytest_hwbench.hardware.catalogue import CARDS, Card
 from pytest_hwbench.hardware.cores import physical
+from pytest_hwbench.names import Backend
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from pytest_hwbench.case import Backend
 from pytest_hwbench.hardware.machine import DRIVERS
 from pytest_hwbench.hardware.readings import Reading
+from pytest_hwbench.names import Backend
 from pytest_hwbench.records.measurement import Telemetry
 
 _PATIENCE_SECONDS = 10

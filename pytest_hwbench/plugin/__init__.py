@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.plugin import configuration, matrix
+from pytest_hwbench.plugin import configuration, marks
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.fixture import Hwbench
@@ -34,7 +34,7 @@ def pytest_load_initial_conftests(
 def pytest_configure(config: pytest.Config) -> None:
     from pytest_hwbench.plugin.session import SESSION, Session
 
-    matrix.register_marks(config)
+    marks.register_marks(config)
     try:
         session = config.stash[SESSION] = Session(config, configuration.read_options(config))
     except HwbenchError as error:
@@ -43,7 +43,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    matrix.parametrize(metafunc)
+    if "hwbench" in metafunc.fixturenames or metafunc.definition.get_closest_marker("hwbench"):
+        from pytest_hwbench.plugin import matrix
+
+        matrix.parametrize(metafunc)
 
 
 @pytest.fixture

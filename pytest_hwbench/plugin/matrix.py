@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_hwbench import values
-from pytest_hwbench.case import DEVICE_BACKENDS, Case, Precision, Scale
+from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.hardware.catalogue import PRECISIONS, objection
 from pytest_hwbench.layout import Layout, Shape
+from pytest_hwbench.names import DEVICE_BACKENDS, Precision, Scale
+from pytest_hwbench.plugin.marks import marks_of
 from pytest_hwbench.plugin.options import Options
 
 T = TypeVar("T")
@@ -30,7 +32,6 @@ _DEFAULTS: dict[str, Any] = {
     "nodes": 1,
     "variant": None,
 }
-_COMMON_WORLD_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,23 +77,6 @@ def cell_of(item: pytest.Item) -> Cell | None:
     return cell if isinstance(cell, Cell) else None
 
 
-def register_marks(config: pytest.Config) -> None:
-    lines = [
-        f"hwbench({', '.join(_DEFAULTS)}): benchmark every combination of these",
-        *(f"{device}: hwbench cases for this kind of device" for device in DEVICE_BACKENDS),
-        *(f"{precision}: hwbench cases at this precision" for precision in PRECISIONS),
-        *(f"ws{size}: hwbench cases at this world size" for size in _COMMON_WORLD_SIZES),
-        "compile: hwbench cases under torch.compile",
-        "eager: hwbench cases without torch.compile",
-        "headline: hwbench cases that go first under --hw-total-budget",
-        "multinode: hwbench cases that span several nodes",
-        "deepspeed: hwbench cases that run on DeepSpeed",
-        *(f"zero{stage}: hwbench cases at this ZeRO stage" for stage in (1, 2, 3)),
-    ]
-    for line in lines:
-        config.addinivalue_line("markers", line)
-
-
 def parametrize(metafunc: pytest.Metafunc) -> None:
     found = list(metafunc.definition.iter_markers_with_node("hwbench"))
     try:
@@ -111,7 +95,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     except HwbenchError as error:
         message = f"{metafunc.definition.nodeid}: @pytest.mark.hwbench: {error}"
     else:
-        cases = [pytest.param(c, id=c.id, marks=_marks(c, metafunc.config)) for c in cells]
+        cases = [pytest.param(c, id=c.id, marks=marks_of(c, metafunc.config)) for c in cells]
         metafunc.parametrize("hwbench", cases, indirect=True)
         return
     pytest.fail(message, pytrace=False)
@@ -206,19 +190,3 @@ def _variant(value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and re.fullmatch(r"[\w.-]+", value, re.A)):
         raise HwbenchError(f"expected a name of letters, digits, '.', '_' and '-', not {value!r}")
     return value
-
-
-def _marks(cell: Cell, config: pytest.Config) -> list[pytest.MarkDecorator]:
-    if cell.world_size not in _COMMON_WORLD_SIZES:
-        config.addinivalue_line("markers", f"ws{cell.world_size}: hwbench cases at this world size")
-    names = {
-        cell.device,
-        DEVICE_BACKENDS[cell.device],
-        cell.precision,
-        f"ws{cell.world_size}",
-        "compile" if cell.compile else "eager",
-        *(["multinode"] if cell.nodes > 1 else []),
-        *(["deepspeed"] if cell.layout.engine == "deepspeed" else []),
-        *([f"zero{cell.layout.zero}"] if cell.layout.zero else []),
-    }
-    return [getattr(pytest.mark, name) for name in sorted(names)]

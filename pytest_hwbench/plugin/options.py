@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_hwbench import values
-from pytest_hwbench.case import DEVICE_BACKENDS, Scale
 from pytest_hwbench.errors import HwbenchError, unknown
+from pytest_hwbench.names import DEVICE_BACKENDS, Scale
 
 
 def _requirement(value: str) -> tuple[int, str]:

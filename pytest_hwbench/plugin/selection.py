@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 
-from pytest_hwbench.case import DEVICE_BACKENDS
 from pytest_hwbench.errors import HwbenchError, nearest
 from pytest_hwbench.hardware.catalogue import PRECISIONS
 from pytest_hwbench.hardware.machine import AbsentHardware
+from pytest_hwbench.names import DEVICE_BACKENDS
 from pytest_hwbench.plugin.matrix import Cell, cell_of
 from pytest_hwbench.plugin.session import Session
 

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.plugin.matrix import cell_of
 from pytest_hwbench.plugin.options import Options
 
 if TYPE_CHECKING:
+    from pytest_hwbench.case import Case
     from pytest_hwbench.hardware.machine import Machine
     from pytest_hwbench.launch.git import Revision
     from pytest_hwbench.launch.station import Station
@@ -35,6 +34,14 @@ def name_in_file(item: pytest.Item) -> str:
     """A node id without its file, and without what xdist may add to it."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([*classes, item.name])
+
+
+def _is_case(item: pytest.Item) -> bool:
+    if "hwbench" not in getattr(item, "fixturenames", ()):
+        return False
+    from pytest_hwbench.plugin.matrix import cell_of
+
+    return cell_of(item) is not None
 
 
 class Session:
@@ -69,7 +76,7 @@ class Session:
 
         return Machine(self.options.threads)
 
-    def station_for(self, case: Case) -> "Station":
+    def station_for(self, case: "Case") -> "Station":
         return self._cluster if case.nodes > 1 else self._local
 
     @cached_property
@@ -182,7 +189,7 @@ class Session:
 
             keep_described(items, self)
             return (yield)
-        cases = [item for item in items if cell_of(item)]
+        cases = [item for item in items if _is_case(item)]
         if not cases:
             return (yield)
         from pytest_hwbench.plugin import benchmark_adapter, selection
@@ -236,7 +243,8 @@ class Session:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if cell_of(item) and (call.when == "call" or (call.when == "setup" and not report.passed)):
+        decisive = call.when == "call" or (call.when == "setup" and not report.passed)
+        if decisive and _is_case(item):
             error = call.excinfo.exconly() if call.excinfo else None
             carried = {"id": self.case_id(item), "error": error, **item.stash.get(RESULT, {})}
             report.hwbench = carried  # type: ignore[attr-defined]

@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from pytest_hwbench.case import Precision, Scale
 from pytest_hwbench.layout import Layout, Shape
+from pytest_hwbench.names import Precision, Scale
 
 POWER_CAP = "power cap"
 

@@ -57,13 +57,12 @@ def shapes(batch: Any) -> dict[str, list[int]]:
 
 def count_samples(batch: Any, declared: int) -> int:
     """The declared size if a tensor agrees with it, or else the first tensor's length."""
-    first = None
-    for _, tensor in named_tensors(batch):
-        if tensor.ndim and len(tensor) == declared:
-            return declared
-        if tensor.ndim and first is None:
-            first = len(tensor)
-    return declared if first is None else first
+    # This runs in every timed step, so the usual batch is answered without a walk.
+    lead = next(iter(batch.values()), None) if type(batch) is dict else None
+    if type(lead) is torch.Tensor and lead.shape[:1] == (declared,):
+        return declared
+    lengths = [tensor.shape[0] for _, tensor in named_tensors(batch) if tensor.ndim]
+    return lengths[0] if lengths and declared not in lengths else declared
 
 
 def count_tokens(batch: Any) -> int | None:

@@ -7,7 +7,8 @@ from functools import partial
 from torch import Tensor, nn
 from transformers import BertConfig, BertForMaskedLM, BertForTokenClassification
 
-from pytest_hwbench.case import Case, Evaluation, Scale, Training
+from pytest_hwbench.case import Case, Evaluation, Training
+from pytest_hwbench.names import Scale
 from pytest_hwbench.workloads.choices import chosen
 from pytest_hwbench.workloads.data.conll import TAGS
 from pytest_hwbench.workloads.data.data_sets import CONLL_2003, WIKITEXT_2, WIKITEXT_103

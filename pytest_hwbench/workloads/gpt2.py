@@ -10,7 +10,8 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, GPT2Config, GPT2LMHeadModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from pytest_hwbench.case import Case, Evaluation, Scale, Training
+from pytest_hwbench.case import Case, Evaluation, Training
+from pytest_hwbench.names import Scale
 from pytest_hwbench.workloads.choices import chosen
 from pytest_hwbench.workloads.data.data_sets import WIKITEXT_2, WIKITEXT_103, WMT16
 from pytest_hwbench.workloads.data.feed import Stream

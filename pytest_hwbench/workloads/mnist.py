@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Adadelta
 
-from pytest_hwbench.case import Case, Scale, Training
+from pytest_hwbench.case import Case, Training
+from pytest_hwbench.names import Scale
 from pytest_hwbench.workloads.convnets import image_flops
 from pytest_hwbench.workloads.data.data_sets import MNIST
 from pytest_hwbench.workloads.data.digits import CLASSES, PIXELS, Digits

@@ -15,7 +15,8 @@ from torchvision.transforms import (
 )
 from transformers import ViTConfig, ViTForImageClassification
 
-from pytest_hwbench.case import Case, Evaluation, Scale, Training
+from pytest_hwbench.case import Case, Evaluation, Training
+from pytest_hwbench.names import Scale
 from pytest_hwbench.workloads.data.data_sets import FOOD_101
 from pytest_hwbench.workloads.data.feed import Stream
 from pytest_hwbench.workloads.data.images import Images
