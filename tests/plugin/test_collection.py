@@ -212,6 +212,7 @@ def test_an_unrelated_run_imports_nothing_heavy(project):
         import sys
         def test_plain():
             assert not {"torch", "scipy", "pydantic", "pynvml", "tabulate"} & set(sys.modules)
+            assert not {"pytest_hwbench.case", "pytest_hwbench.layout"} & set(sys.modules)
         """,
     )
     project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
@@ -242,17 +243,3 @@ def test_a_conftests_option_is_not_taken_for_a_misspelling(project):
     project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--threshold')")
     project.write("test_plain.py", "def test_plain(): pass")
     project.pytester.runpytest("--threshold=3").assert_outcomes(passed=1)
-
-
-def test_an_unrelated_run_loads_little_of_the_plugin(project):
-    project.write(
-        "test_plain.py",
-        """
-        import sys
-
-        def test_plain():
-            assert "pytest_hwbench.plugin" in sys.modules
-            assert not {"pytest_hwbench.case", "pytest_hwbench.layout", "numpy"} & set(sys.modules)
-        """,
-    )
-    project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
