@@ -63,8 +63,7 @@ class _Stopwatch:
         self._connection = connection
         self._wait: Callable[[], None] = torch.cuda.synchronize if case.backend == "cuda" else bool  # type: ignore[assignment]
         self._lead, self._period = lead, lead + turn
-        self._taken, self._start = 0, 0.0
-        connection.recv(1)
+        self._await_turn()
 
     def tick(self) -> None:
         self._taken += 1
@@ -74,8 +73,11 @@ class _Stopwatch:
         elif self._taken == self._period:
             self._wait()
             self._connection.sendall(b"%r\n" % (perf_counter() - self._start))
-            self._connection.recv(1)
-            self._taken = 0
+            self._await_turn()
+
+    def _await_turn(self) -> None:
+        self._connection.recv(1)
+        self._taken, self._start = 0, perf_counter()
 
 
 def _bare(training: Training, case: Case, batches: Iterator[Any], tick: Callable[[], None]) -> None:

@@ -5,10 +5,9 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from pytest_hwbench import workloads
 from pytest_hwbench.case import Case
@@ -32,7 +31,22 @@ WORKLOADS = {
 }
 """Each factory's batch sizes."""
 
-_TARGETS = {"bare": ("a bare loop", 0.99), "trainer": ("Trainer", 1.0)}
+
+@dataclass(frozen=True)
+class _Loop:
+    label: str
+    kind: str
+    least: float | None
+    """The target for the harness's throughput over this loop's."""
+    warm: bool = True
+    """Whether each turn begins with untimed steps."""
+
+
+_LOOPS = (
+    _Loop("a bare loop", "bare", 0.99),
+    _Loop("a bare loop, paused alike", "bare", None, warm=False),
+    _Loop("Trainer", "trainer", 1.0),
+)
 _TIMEOUT_SECONDS = 300
 _WARMUP_STEPS = 6
 _WORKLOAD = Factory(
@@ -56,7 +70,7 @@ def figures(
 
 def _against_rivals(station: LocalStation, case: Case, name: str, count: int) -> Iterator[Figure]:
     side = Side(site=Site.here(), job=Job(case=case, factory=_WORKLOAD, arguments={"name": name}))
-    loops = ["bare"] if name == "mlp" else ["bare", "trainer"]
+    loops = [loop for loop in _LOOPS if name != "mlp" or loop.kind == "bare"]
     with station.reserve(case, lambda: None):
         with closing(Runner(side, station, _TIMEOUT_SECONDS)) as pilot:
             pilot.take_first_step()
@@ -64,18 +78,17 @@ def _against_rivals(station: LocalStation, case: Case, name: str, count: int) ->
         rounds = [_round(station, side, loops, pilot.step_seconds) for _ in range(count)]
     step_ms = 1e3 * median(each["harness"] for each in rounds)
     for loop in loops:
-        mean, margin = mean_and_margin([math.log(x[loop] / x["harness"]) for x in rounds])
-        rival, least = _TARGETS[loop]
+        mean, margin = mean_and_margin([math.log(x[loop.label] / x["harness"]) for x in rounds])
         yield Figure(
-            f"Throughput over {rival}: `{name}`, {step_ms:.2g} ms steps",
+            f"Throughput over {loop.label}: `{name}`, {step_ms:.2g} ms steps",
             f"{math.exp(mean):.3f} ± {margin:.3f}",
-            f"≥ {least}",
-            math.exp(mean) >= least,
+            f"≥ {loop.least}" if loop.least else "",
+            math.exp(mean) >= (loop.least or 0),
         )
 
 
 def _round(
-    station: LocalStation, side: Side, loops: list[str], step_seconds: float
+    station: LocalStation, side: Side, loops: list[_Loop], step_seconds: float
 ) -> dict[str, float]:
     """Fresh processes for every loop, and each one's seconds a step.
 
@@ -90,7 +103,7 @@ def _round(
         runner.take_first_step()
         prober = stack.enter_context(closing(Prober(side, station)))
         prober.wait_until_ready()
-        rivals = {loop: _Rival(station, side, loop, turn, stack) for loop in loops}
+        rivals = {loop.label: _Rival(station, side, loop, turn, stack) for loop in loops}
 
         def harness() -> float:
             prober.run()
@@ -108,18 +121,19 @@ def _round(
 
 class _Rival:
     def __init__(
-        self, station: LocalStation, side: Side, loop: str, turn: int, stack: ExitStack
+        self, station: LocalStation, side: Side, loop: _Loop, turn: int, stack: ExitStack
     ) -> None:
         address = str(stack.enter_context(scratch_folder()) / "socket")
         listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
-        arguments: dict[str, Any] = {"loop": loop, "address": address, "turn": turn}
+        lead = math.ceil(turn / 2) if loop.warm else 0
+        arguments = {"loop": loop.kind, "address": address, "lead": lead, "turn": turn}
         job = replace(
             side.job,
             factory=replace(_WORKLOAD, name="rival"),
-            arguments=side.job.arguments | arguments | {"lead": math.ceil(turn / 2)},
+            arguments=side.job.arguments | arguments,
         )
         rival = replace(side, job=job, label="a rival")
-        self._workers = stack.enter_context(closing(station.launch(rival, f"the {loop} loop")))
+        self._workers = stack.enter_context(closing(station.launch(rival, loop.label)))
         listener.settimeout(_TIMEOUT_SECONDS / 5)
         try:
             self._connection = stack.enter_context(listener.accept()[0])
