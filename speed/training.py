@@ -44,7 +44,7 @@ class _Loop:
 
 _LOOPS = (
     _Loop("a bare loop", "bare", 0.99),
-    _Loop("a bare loop, paused alike", "bare", None, warm=False),
+    _Loop("a bare loop that starts cold", "bare", None, warm=False),
     _Loop("Trainer", "trainer", 1.0),
 )
 _TIMEOUT_SECONDS = 300
