@@ -61,5 +61,7 @@ def _requirement(extra: str) -> str:
     distribution, name = metadata.distribution("pytest-hwbench"), f"pytest-hwbench[{extra}]"
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
     if vcs := origin.get("vcs_info"):
-        return f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+        # The pip that comes with Python 3.11 refuses a repository's URL that has no host.
+        url = origin["url"].replace("file:///", "file://localhost/", 1)
+        return f"{name} @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
     return f"{name} @ {origin['url']}" if origin else f"{name}=={distribution.version}"

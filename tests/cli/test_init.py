@@ -1,11 +1,13 @@
 """A newcomer's first minutes, from the built wheel."""
 
+import json
 import os
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 import yaml
 from hatchling.builders.wheel import WheelBuilder
 
@@ -43,6 +45,23 @@ def test_init_names_the_devices_and_overwrites_nothing(project, capsys):
     assert "pytest-hwbench[workloads]" in (project.path / "benchmarks/requirements.txt").read_text()
     listed = project.run("--collect-only", "-q", "-m", "v100").outlines
     assert sum("[v100-fp32-ws1]" in line for line in listed) == 4
+
+
+@pytest.mark.parametrize(
+    ("url", "vcs", "pinned"),
+    [
+        ("file:///src/hwbench", True, "git+file://localhost/src/hwbench@abc123"),
+        ("https://example.org/hwbench.git", True, "git+https://example.org/hwbench.git@abc123"),
+        ("file:///dist/hwbench.whl", False, "file:///dist/hwbench.whl"),
+    ],
+)
+def test_the_requirements_name_where_this_release_came_from(project, url, vcs, pinned):
+    origin = {"url": url} | ({"vcs_info": {"vcs": "git", "commit_id": "abc123"}} if vcs else {})
+    project.write("pytest_hwbench-9.dist-info/METADATA", "Name: pytest-hwbench\nVersion: 9")
+    project.write("pytest_hwbench-9.dist-info/direct_url.json", json.dumps(origin))
+    subprocess.run([sys.executable, "-m", "pytest_hwbench.cli", "init"], check=True)
+    requirements = (project.path / "benchmarks/requirements.txt").read_text()
+    assert requirements.splitlines()[-1] == f"pytest-hwbench[torch] @ {pinned}"
 
 
 def test_the_starter_workflow_gates_a_pull_request(project, tmp_path):
