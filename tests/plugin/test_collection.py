@@ -212,7 +212,8 @@ def test_an_unrelated_run_imports_nothing_heavy(project):
         import sys
         def test_plain():
             assert not {"torch", "scipy", "pydantic", "pynvml", "tabulate"} & set(sys.modules)
-            assert not {"pytest_hwbench.case", "pytest_hwbench.layout"} & set(sys.modules)
+            assert "pytest_hwbench.plugin" in sys.modules
+            assert not {"pytest_hwbench.case", "pytest_hwbench.layout", "numpy"} & set(sys.modules)
         """,
     )
     project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
