@@ -5,7 +5,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from statistics import median
 
-from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch import pacing
 from pytest_hwbench.launch.rounds import Rounds
 from pytest_hwbench.launch.runner import ScriptEnded, rounded
@@ -42,15 +41,18 @@ def profile_steps(
         found = [turn.profile for turn in turns if turn.profile]
         ranks = [
             Rank(
-                host=hosts[rank * len(hosts) // len(found)],
+                host=_host_of(rank, len(found), hosts),
                 own_seconds=rounded(sum(each.phases.values()) - each.phases["communication"]),
             )
             for rank, each in enumerate(found)
         ]
         rank = max(range(len(ranks)), key=lambda rank: ranks[rank].own_seconds)
         fields = asdict(found[rank])
-        with suppress(HwbenchError):  # A short script may end here, and what was found stands.
+        with suppress(ScriptEnded):  # A short script may end here, and what was found stands.
             if can_sample:
+                # A script's turn ends inside the optimizer's profiler range. If that range closed
+                # under the next profiler, torch would write to the last one's freed memory.
+                runner.ask(Order(steps=1))
                 traced = runner.ask(Order(steps=steps, profile=True, origins=True))[rank].profile
                 fields["lines"] = list(map(asdict, traced.lines)) if traced else []
                 report, pace = Order(steps=0, report=True), pacing.Pace.of(job.case.traits)
@@ -72,11 +74,14 @@ def job_profile(launch: WatchedLaunch, hosts: Sequence[str]) -> JobProfile:
     return JobProfile(
         start_up=_stacks(launch.start_up_stacks[rank]),
         steps=_stacks(stacks[rank]),
-        step_count=len(launch.step_seconds),
         rank=rank,
-        host=hosts[rank * len(hosts) // len(waits)],
+        host=_host_of(rank, len(waits), hosts),
         others_wait_seconds=rounded(median(sorted(waits)[1:] or waits) - waits[rank]),
     )
+
+
+def _host_of(rank: int, world_size: int, hosts: Sequence[str]) -> str:
+    return hosts[rank * len(hosts) // world_size]
 
 
 def _stacks(sampled: list[StackTime]) -> list[Stack]:

@@ -83,7 +83,6 @@ class JobProfile(Record):
     start_up: list[Stack]
     steps: list[Stack]
     """From the end of the start-up to the end of the job."""
-    step_count: NonNegativeInt
     rank: NonNegativeInt = 0
     host: str
     others_wait_seconds: Amount = 0

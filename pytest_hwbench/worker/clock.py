@@ -129,8 +129,11 @@ class StepClock:
 
     def end_job(self) -> None:
         """In a watched job, report that the work is over, and never return."""
-        if not (self._watched and self._wanted) or self.profiler:
+        if not (self._watched and self._wanted):
             return
+        if self.profiler:
+            self.profiler.stop()
+            self.profiler = None
         self._marks.append(self._backend.mark())
         turn = self._account()
         turn.ending_seconds = turn.ends.pop() - (turn.ends[-1] if turn.ends else 0.0)

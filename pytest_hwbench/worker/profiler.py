@@ -54,10 +54,13 @@ class Profiler:
             yield
             self._backend.synchronize()
 
-    def finish(self, steps: int) -> RankProfile:
+    def stop(self) -> None:
         if self._origins:
             self._origins.end()
         self._stack.close()
+
+    def finish(self, steps: int) -> RankProfile:
+        self.stop()
         if self._trace:
             self._profile.export_chrome_trace(self._trace)
         events = self._profile.events()

@@ -64,13 +64,6 @@ def named(case):
     return culprit.source.file, culprit.source.function, culprit.source.text
 
 
-def allow_no_line(case):
-    """A wrong verdict or a wrong line still fails."""
-    assert case.verdict == "regressed", explain(case, "")
-    if not case.comparison.judgement.culprits:
-        pytest.xfail("the launch that profiles steps sometimes crashes, and names no line")
-
-
 def test_a_slow_evaluation_fails_the_job_and_its_files_land_nowhere(engine):
     case = engine.compare("evaluation", "saving")
     assert named(case) == ("job.py", "evaluate", "time.sleep(2)")
@@ -99,7 +92,6 @@ def test_a_leak_is_traced_to_the_line_that_keeps_the_memory(engine):
     case = engine.compare("leak")
     assert case.metrics["memory_growth_bytes"].verdict == "regressed"
     assert case.metrics["memory_growth_bytes"].value == pytest.approx(300 * 2**20, rel=0.3)
-    allow_no_line(case)
     assert [(x.source.text, x.cost[-16:]) for x in case.comparison.judgement.culprits[-2:]] == [
         ("kept.append(scores.detach())", "0.00 -> 2.00 MiB"),
         ('kept.append(b"x" * (2**20 + epoch))', "0.00 -> 1.00 MiB"),
@@ -108,13 +100,11 @@ def test_a_leak_is_traced_to_the_line_that_keeps_the_memory(engine):
 
 def test_a_line_in_a_loaders_worker_is_named(engine):
     case = engine.compare("worker", "workers", "long", watch=0)
-    allow_no_line(case)
     assert named(case) == ("job.py", "Rows.__getitem__", "time.sleep(0.01)")
 
 
 def test_a_backward_operator_is_tied_to_its_module_and_line(engine):
     case = engine.compare("backward", "long", watch=0)
-    allow_no_line(case)
     assert named(case)[2].startswith("columns = [wide[")
     cost = case.comparison.judgement.culprits[0].cost
     assert cost.endswith("of blocks.1.mlp, in the backward pass")
