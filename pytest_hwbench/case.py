@@ -160,4 +160,7 @@ class Result:
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The value of each named metric that has no field above."""
     simulated: bool = False
-    """Whether it ran on a simulated GPU. Its speeds and times are then NaN, None or empty."""
+    """Whether it ran on a simulated GPU. Its speeds, times and losses are NaN, None or empty.
+
+    A counted case has no speeds or times either, and its counts are in `metrics`.
+    """

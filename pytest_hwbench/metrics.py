@@ -8,8 +8,13 @@ import numpy as np
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.measurement import Launch
 from pytest_hwbench.registry.metrics import (
+    BYTES_MOVED,
+    COLLECTIVE_BYTES,
     FIRST_STEP,
+    FLOPS,
+    HOST_SYNCS,
     JOB_SECONDS,
+    KERNEL_LAUNCHES,
     MEMORY_GROWTH,
     PEAK_MEMORY,
     THROUGHPUT,
@@ -20,6 +25,12 @@ from pytest_hwbench.registry.metrics import (
 def _rate(name: str, unit: str, total: str, tasks: tuple[str, ...] | None = None) -> Metric:
     read = attrgetter(total)
     return Metric(name=name, unit=unit, better="higher", kind="rate", read=read, tasks=tasks)
+
+
+def _count(name: str, unit: str, label: str, threshold: float = 0.005) -> Metric:
+    return Metric(
+        name=name, unit=unit, label=label, better="lower", threshold=threshold, kind="count"
+    )
 
 
 def _percentile(rank: float) -> Callable[[Launch], float]:
@@ -96,4 +107,9 @@ METRICS = [
         tasks=("operation",),
         noise=0.15,
     ),
+    _count(FLOPS, "FLOP", "arithmetic"),
+    _count(BYTES_MOVED, "B", "memory traffic"),
+    _count(KERNEL_LAUNCHES, "", "kernel launches"),
+    _count(HOST_SYNCS, "", "host syncs", threshold=0),
+    _count(COLLECTIVE_BYTES, "B", "collective traffic"),
 ]

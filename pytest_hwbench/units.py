@@ -2,6 +2,7 @@
 
 _SCALES: dict[str, list[tuple[str, float]]] = {
     "B": [("MiB", 2**20)],
+    "FLOP": [("TFLOP", 1e12), ("GFLOP", 1e9), ("MFLOP", 1e6)],
     "s": [("s", 1), ("ms", 1e-3), ("us", 1e-6)],
     "B/s": [("TB/s", 1e12), ("GB/s", 1e9), ("MB/s", 1e6)],
     "FLOP/s": [("TFLOP/s", 1e12), ("GFLOP/s", 1e9), ("MFLOP/s", 1e6)],

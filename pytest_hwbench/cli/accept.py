@@ -1,15 +1,13 @@
 """Make baselines of a run's results, to accept an intended change without the hardware."""
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_hwbench.cli.outputs import finishing
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import read_record, unknown_fields
-from pytest_hwbench.records.measurement import Measurement
-from pytest_hwbench.records.metrics import observed
+from pytest_hwbench.records.metrics import counted, observed
 from pytest_hwbench.records.results import CaseResult, Results, is_named
 from pytest_hwbench.reports.overview import machine_name
 from pytest_hwbench.reports.wording import bracketed, conditions, number
@@ -53,30 +51,40 @@ def run(arguments: argparse.Namespace) -> int:
             )
         )
     store = BaselineStore(arguments.baseline_dir or _default_folder(results))
-    measurements = [case.measurement for case in cases if case.measurement]
-    for measurement in measurements:
-        store.check_can_save(measurement.key)
+    for each in filter(None, (case.observation for case in cases)):
+        store.check_can_save(each.key)
     with finishing():
         lines = []
         try:
-            for new in measurements:
-                old, path = store.load(new.key), store.save(new, arguments.reason)
-                before = number(old.samples_per_second) if old else "no baseline"
+            for case in cases:
+                change = _change(store, case)
                 lines.append(
-                    f"{new.key.id}: {before} -> {number(new.samples_per_second)} samples/s"
-                    f"{bracketed(conditions(new.key))} on {machine_name(new.key.hardware)}\n"
-                    f"{''.join(_other_changes(old, new))}  wrote {path}\n"
+                    f"{case.id}: {change}  wrote {store.save_case(case, arguments.reason)}\n"
                 )
         finally:  # Only now, since a closed pipe would stop the writing.
             print("".join(lines), end="", flush=True)
     return 0
 
 
-def _other_changes(old: Measurement | None, new: Measurement) -> Iterator[str]:
-    before = observed(old) if old else {}
-    for name, now in observed(new).items():
-        if name in before and now.metric.kind != "rate" and before[name].value != now.value:
-            yield f"  {name}: {quantity(now.metric.unit, before[name].value, now.value)}\n"
+def _change(store: BaselineStore, case: CaseResult) -> str:
+    """From the stored baseline to a case's result, in lines."""
+    if count := case.count:
+        key, stored = count.key, store.load_count(count.key)
+        headline = "counts" if stored else "no baseline -> counts"
+        before, now = counted(stored) if stored else {}, counted(count)
+    else:
+        assert case.measurement
+        new, key, old = case.measurement, case.measurement.key, store.load(case.measurement.key)
+        rate = number(old.samples_per_second) if old else "no baseline"
+        headline = f"{rate} -> {number(new.samples_per_second)} samples/s"
+        before, now = observed(old) if old else {}, observed(new)
+    others = [
+        f"  {name}: {quantity(each.metric.unit, before[name].value, each.value)}\n"
+        for name, each in now.items()
+        if name in before and each.metric.kind != "rate" and before[name].value != each.value
+    ]
+    place = f"{bracketed(conditions(key))} on {machine_name(key.hardware)}"
+    return "".join([f"{headline}{place}\n", *others])
 
 
 def _default_folder(results: Results) -> Path:
@@ -85,7 +93,9 @@ def _default_folder(results: Results) -> Path:
         raise HwbenchError("the merged runs had different baseline folders: give --baseline-dir")
     folder = Path(results.baseline_dir or "baselines")
     comparisons = [case.comparison for case in results.cases if case.comparison]
-    had_baselines = any(each.method == "stored" and each.reference for each in comparisons)
+    had_baselines = any(
+        x.method == "stored" and (x.reference or x.reference_count) for x in comparisons
+    )
     if folder.is_absolute() or ".." in folder.parts or (had_baselines and not folder.is_dir()):
         raise HwbenchError(
             f"the run's baselines are not in ./{folder}: "
@@ -106,9 +116,9 @@ def _named(cases: list[CaseResult], name: str) -> list[CaseResult]:
 
 
 def _label(case: CaseResult) -> str:
-    if case.measurement is None:
+    if (side := case.measurement or case.count) is None:
         return case.id
-    return f"{case.id} on {machine_name(case.measurement.key.hardware)}"
+    return f"{case.id} on {machine_name(side.key.hardware)}"
 
 
 def _was_gated(case: CaseResult) -> bool:
@@ -116,7 +126,9 @@ def _was_gated(case: CaseResult) -> bool:
 
 
 def _fault(case: CaseResult) -> str | None:
-    if case.simulated:
+    if case.count and not case.error:
+        return None
+    if case.simulated and not case.error:
         return "it ran on a simulated GPU, so it has no speed"
     if case.error or case.measurement is None:
         fate = "it was not run" if case.outcome == "not-run" else "it failed"

@@ -1,20 +1,22 @@
 """Find the first commit at which a case got slower, or a metric got worse, by paired runs."""
 
 import argparse
+import os
 import re
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_hwbench import values
-from pytest_hwbench.cli.arguments import checked
+from pytest_hwbench.cli import run as run_command
+from pytest_hwbench.cli.arguments import Parser, checked
 from pytest_hwbench.cli.commits import CommitPairs
 from pytest_hwbench.cli.workspace import keywords, workspace
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.launch import git
 from pytest_hwbench.launch.bisection import CommitRange, Mark
 from pytest_hwbench.records.results import CaseResult, MetricResult
-from pytest_hwbench.registry.metrics import THROUGHPUT
+from pytest_hwbench.registry.metrics import FLOPS, THROUGHPUT
 from pytest_hwbench.reports.explanation import causes
 from pytest_hwbench.reports.wording import metric_change, percent, plural, worded_change
 
@@ -42,10 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the change that makes a commit bad (default: the case's, or half of BAD's if less)",
     )
     parser.add_argument(
+        "--hw-count", "--count", action="store_true", help="bisect by counted work; needs no GPU"
+    )
+    parser.add_argument(
         "pytest_arguments",
         nargs="+",  # With "*", argparse fills it with nothing as soon as it has read GOOD and BAD.
         metavar="PYTEST_ARGUMENT",
-        help="optional, after --: paths and options (default: benchmarks, if that folder exists)",
+        help="optional, after --: paths and options, or a whole `hwbench run` command "
+        "(default: benchmarks, if that folder exists)",
     ).required = False
 
 
@@ -53,7 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not (selection := keywords(arguments.case)):
         raise HwbenchError("-k is empty: name a case")
     good, bad = (git.resolve(Path.cwd(), ref) for ref in (arguments.good, arguments.bad))
-    pairs = CommitPairs(good.tree, arguments.pytest_arguments or [])
+    counting = ["--hw-count"] * arguments.hw_count
+    pairs = CommitPairs(good.tree, [*_pytest_words(arguments.pytest_arguments or []), *counting])
     with workspace("bisect") as scratch:
         commits = CommitRange(good.tree, scratch)
         count = commits.between(good.commit, bad.commit)
@@ -88,6 +95,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _pytest_words(words: list[str]) -> list[str]:
+    if words[:2] != ["hwbench", "run"]:
+        return words
+    parser = Parser("hwbench run", allow_abbrev=False)
+    run_command.add_arguments(parser)
+    arguments = run_command.parse(parser, words[2:])
+    os.environ.update(arguments.launch.variables)
+    return run_command.pytest_words(arguments)
+
+
 @dataclass(frozen=True)
 class _Step:
     """What one commit showed."""
@@ -112,10 +129,10 @@ class _Step:
         """By one metric alone: a case also regresses by its other metrics, and by its loss."""
         if case.error or case.comparison is None:
             return cls.failed(case.error or "nothing was compared")
-        if case.change is None:
+        if not (case.change or case.comparison.judgement.metrics):
             return cls("skip", f"{case.verdict}: {'; '.join(case.comparison.judgement.findings)}")
         regressed = (x for x, metric in case.metrics.items() if metric.verdict == "regressed")
-        name = name or next(regressed, THROUGHPUT)
+        name = name or next(regressed, FLOPS if case.count else THROUGHPUT)
         if name not in case.metrics:
             return cls("skip", str(unknown("metric", name, case.metrics)))
         metric = case.metrics[name]

@@ -9,7 +9,8 @@ from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.outputs import finishing, is_among
 from pytest_hwbench.errors import HwbenchError, unknown
-from pytest_hwbench.records.baselines import BaselineStore, read_measurements
+from pytest_hwbench.records.baselines import BaselineStore, read_observations
+from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.files import (
     FORMAT,
     check_output,
@@ -18,14 +19,15 @@ from pytest_hwbench.records.files import (
     write_record,
 )
 from pytest_hwbench.records.judgement import Policy
-from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.records.measurement import Key, Measurement, Observation
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult, Comparison, Results, is_named
 from pytest_hwbench.reports.terminal import results_report
-from pytest_hwbench.verdict import judge
+from pytest_hwbench.verdict import counts, judge
 from pytest_hwbench.verdict.runs import NOTHING_COMPARED, compared_nothing
 
-Lookup = Callable[[Measurement, Policy], Comparison]
+Stored = Callable[[Key], tuple[Observation | None, list[Key]]]
+"""From a key to what is stored for it, and to all the keys that its case has."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rule("allow-no-baseline", action="store_true")
     rule("accept", metavar="CASE", help="waive a paired failure", **repeated)
     parser.add_argument("--hw-json", "--json", type=Path, metavar="PATH", help="write the verdicts")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print every detail")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -81,22 +84,48 @@ def run(arguments: argparse.Namespace) -> int:
     if output:
         with finishing():
             write_record(output, results)
-    print(results_report(results, accept))
+    print(results_report(results, accept, verbose=arguments.verbose))
     return results.exit_status
 
 
-def _judge(case: CaseResult, lookup: Lookup | None, arguments: argparse.Namespace) -> CaseResult:
+def _judge(case: CaseResult, stored: Stored | None, arguments: argparse.Namespace) -> CaseResult:
     measurement, before = case.measurement, case.comparison
-    if measurement is None or case.error or measurement.oversubscribed:
+    side = measurement or case.count
+    if side is None or case.error or (measurement and measurement.oversubscribed):
         diverged = case.diverged and not case.simulated
         return case.model_copy(update={"verdict": "regressed"}) if diverged else case
+    policy = _policy(
+        case, arguments, paired=not stored and bool(before and before.method != "stored")
+    )
+    if stored:
+        comparison = _against_stored(side, stored, policy)
+    elif before is None:
+        raise HwbenchError(
+            f"{arguments.results} is not from a comparing run: name what to compare it with, "
+            "as in `hwbench compare A B`"
+        )
+    else:
+        comparison = _again(side, before, policy)
+    if isinstance(side, Count):
+        result = counts.conclude(side, comparison, policy)
+    else:
+        _check_metrics_are_known(case, side)
+        result = judge.conclude(side, comparison, policy)
+    return result.model_copy(
+        update=unknown_fields(case) | {"traces": case.traces, "command": case.command}
+    )
+
+
+def _check_metrics_are_known(case: CaseResult, measurement: Measurement) -> None:
     kinds = {name: each.metric.kind for name, each in observed(measurement).items()}
     for name, metric in case.metrics.items():
         if metric.threshold is not None and metric.kind not in ("rate", kinds.get(name)):
             raise HwbenchError(
                 f"{case.id} has the metric {name}: install the package that declares it"
             )
-    paired = lookup is None and before is not None and before.method != "stored"
+
+
+def _policy(case: CaseResult, arguments: argparse.Namespace, *, paired: bool) -> Policy:
     named = any(is_named(case.id, name) for name in arguments.accept)
     thresholds = dict(arguments.threshold)
     rules = vars(arguments) | {
@@ -105,39 +134,41 @@ def _judge(case: CaseResult, lookup: Lookup | None, arguments: argparse.Namespac
         "limits": [*case.policy.limits, *map(str, arguments.limit)],
     }
     given = {name: value for name in Policy.model_fields if (value := rules.get(name))}
-    policy = case.policy.model_copy(
+    return case.policy.model_copy(
         update=given | {"waived": paired and (named or case.policy.waived)}
     )
-    if lookup:
-        comparison = lookup(measurement, policy)
-    elif before is None:
-        raise HwbenchError(
-            f"{arguments.results} is not from a comparing run: name what to compare it with, "
-            "as in `hwbench compare A B`"
-        )
-    elif before.reference:
-        comparison = judge.compare(
-            before.reference, measurement, policy, before.method, before.against
-        )
-        judgement = comparison.judgement.model_copy(update=unknown_fields(before.judgement))
-        comparison = comparison.model_copy(update=unknown_fields(before) | {"judgement": judgement})
+
+
+def _again(side: Measurement | Count, before: Comparison, policy: Policy) -> Comparison:
+    """The same two sides, under other rules."""
+    how = policy, before.method, before.against
+    if isinstance(side, Count) and before.reference_count:
+        comparison = counts.compare(before.reference_count, side, *how)
+    elif isinstance(side, Measurement) and before.reference:
+        comparison = judge.compare(before.reference, side, *how)
     else:
-        comparison = before
-    return judge.conclude(measurement, comparison, policy).model_copy(
-        update=unknown_fields(case) | {"traces": case.traces}
-    )
+        return before
+    diffs = {x.source: x.diff for x in before.judgement.culprits}
+    culprits = [
+        x.model_copy(update={"diff": diffs.get(x.source)}) for x in comparison.judgement.culprits
+    ]
+    kept = unknown_fields(before.judgement) | {"culprits": culprits}
+    judgement = comparison.judgement.model_copy(update=kept)
+    return comparison.model_copy(update=unknown_fields(before) | {"judgement": judgement})
 
 
-def _lookup(path: Path) -> Lookup:
+def _against_stored(side: Measurement | Count, stored: Stored, policy: Policy) -> Comparison:
+    baseline, others = stored(side.key)
+    if isinstance(side, Count):
+        count = baseline if isinstance(baseline, Count) else None
+        return counts.compare_stored(count, side, policy, others)
+    measurement = baseline if isinstance(baseline, Measurement) else None
+    return judge.compare_stored(measurement, side, policy, others)
+
+
+def _lookup(path: Path) -> Stored:
     if path.is_dir():
         store = BaselineStore(path)
-        return lambda measurement, policy: judge.compare_stored(
-            store.load(measurement.key), measurement, policy, store.keys_of(measurement.key.id)
-        )
-    stored = {measurement.key: measurement for measurement in read_measurements(path)}
-    return lambda measurement, policy: judge.compare_stored(
-        stored.get(measurement.key),
-        measurement,
-        policy,
-        [key for key in stored if key.id == measurement.key.id],
-    )
+        return lambda key: (store.load(key) or store.load_count(key), store.keys_of(key.id))
+    found = {each.key: each for each in read_observations(path)}
+    return lambda key: (found.get(key), [other for other in found if other.id == key.id])

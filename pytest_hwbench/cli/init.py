@@ -13,9 +13,10 @@ from pytest_hwbench.registry.devices import DEVICES
 _NEXT_STEPS = """
 Next, in the project's root:
   pytest benchmarks                    measure
+  pytest benchmarks --hw-count         count the work, with no GPU
   pytest benchmarks --save-baseline    record what the nights are compared with, on the runner
-Commit these files and baselines/ to your main branch, and give a self-hosted runner the label
-of each device: {devices}."""
+Commit these files. Pull requests then have their work counted on GitHub's own runners. To time
+them too, commit baselines/ and give a self-hosted runner the label of each device: {devices}."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,10 @@ from pytest_hwbench.planning.models import NAMED, RECOMPUTE, Model
 from pytest_hwbench.planning.schedule import Plan
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+_WITH_COUNTS = (
+    *("counts", "case", "json", "gpus", "tokens", "samples", "steps"),
+    *("price", "tflops", "results", "days"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count(model, "--seq-length", f"tokens in a sample (default: {Shape.seq_length})", None)
     count(model, "--vocab", f"default: {Shape.vocab}", None)
     model.add_argument("--parameters", type=amount, metavar="N", help="in place of a shape: 7.5B")
+
+    model.add_argument(
+        "--counts", type=Path, metavar="FILE", help="from --hw-count: any model, with no formula"
+    )
 
     data = parser.add_argument_group("data", "Amounts can be written as 300e9 or 300B.")
     length = data.add_mutually_exclusive_group()
@@ -61,13 +69,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     speed.add_argument("--tflops", type=rate, help="sustained by a device, recomputation included")
     speed.add_argument("--results", type=Path, metavar="FILE", help="from --hw-json, or a baseline")
     speed.add_argument("--days", type=rate, help="a deadline, to learn the speed that it needs")
-    hardware.add_argument("-k", dest="case", metavar="CASE", help="the case to use in --results")
+    hardware.add_argument(
+        "-k", dest="case", metavar="CASE", help="the case to use in --results or --counts"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from pytest_hwbench.planning import summary
 
+    if arguments.counts:
+        return _run_counted(arguments)
     if arguments.case and not arguments.results:
         raise HwbenchError("-k picks a case from --results, which is not given")
     plan, notes = _measured_plan(arguments) if arguments.results else (_plan(arguments), [])
@@ -75,6 +87,42 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(summary.as_json(plan, notes), indent=2))
     else:
         print(summary.as_text(plan, notes))
+    return 0
+
+
+def _run_counted(arguments: argparse.Namespace) -> int:
+    from pytest_hwbench.planning import measured
+    from pytest_hwbench.planning.counted import CountedPlan
+    from pytest_hwbench.records.counts import Count
+    from pytest_hwbench.records.measurement import Measurement
+
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    for name, default in vars(parser.parse_args([])).items():
+        if name not in _WITH_COUNTS and getattr(arguments, name) != default:
+            what = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+            raise HwbenchError(f"--counts fixes the model, layout and card, so leave out {what}")
+    count = measured.read_training(arguments.counts, arguments.case, Count)
+    gpus, group = arguments.gpus or count.settings.world_size, count.settings.layout.group_size
+    if gpus % group:
+        raise HwbenchError(f"--gpus {gpus} is not a multiple of the layout's {group} ranks")
+    steps, tflops = arguments.steps, arguments.tflops
+    if length := arguments.tokens or arguments.samples:
+        if not (per_rank := count.tokens if arguments.tokens else count.samples):
+            raise HwbenchError(f"{count.key.id} counted no tokens: give --samples or --steps")
+        steps = length / (per_rank * gpus / group)
+    if arguments.results:
+        timed = measured.read_training(arguments.results, arguments.case, Measurement)
+        tflops = measured.tflops_per_device(timed)
+    plan = CountedPlan(
+        count=count,
+        gpus=gpus,
+        steps=steps,
+        tflops=tflops,
+        deadline_days=arguments.days,
+        price=arguments.price,
+    )
+    print(json.dumps(plan.figures(), indent=2) if arguments.json else plan.as_text())
     return 0
 
 
@@ -115,9 +163,10 @@ def _plan(arguments: argparse.Namespace, shape: Shape | None = None, gpus: int =
 
 def _measured_plan(arguments: argparse.Namespace) -> tuple[Plan, list[str]]:
     from pytest_hwbench.planning import measured
+    from pytest_hwbench.records.measurement import Measurement
     from pytest_hwbench.reports.wording import bracketed, conditions, plural
 
-    measurement = measured.read_measurement(arguments.results, arguments.case)
+    measurement = measured.read_training(arguments.results, arguments.case, Measurement)
     settings, device = measurement.settings, measured.device_of(measurement)
     plan = _plan(arguments, settings.shape, settings.world_size)
     price = measurement.price_per_hour

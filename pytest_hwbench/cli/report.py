@@ -22,7 +22,7 @@ from pytest_hwbench.verdict.trends import history
 _OUTPUTS = {
     "markdown": "for a pull-request comment or a job summary",
     "html": "one page that works offline",
-    "csv": "one row a case",
+    "csv": "one row per case",
     "bencher": "Bencher Metric Format",
     "github-benchmark": "for github-action-benchmark's customBiggerIsBetter",
     "github-benchmark-smaller": "the metrics for its customSmallerIsBetter",
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(0, 1),
         help="the Bencher project's version of the format (default: 0; new projects have 1)",
     )
+    parser.add_argument("-v", "--verbose", action="store_true", help="print every detail")
     parser.add_argument(
         "--history",
         type=Path,
@@ -110,6 +111,6 @@ def _report(runs: list[Run], outputs: dict[str, Path], arguments: argparse.Names
     if faults:
         raise HwbenchError("\n  ".join(faults))
     if not outputs:
-        print(results_report(results))
+        print(results_report(results, verbose=arguments.verbose))
         if trends:
             print(f"\n{history_report(trends)}")

@@ -4,7 +4,9 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stderr
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.registry.devices import DEVICES
 
 _MARKER_ARGUMENTS = ("device", "precision", "world_size", "nodes", "batch_size", "variant")
+_DEFAULTS = {"device": "cpu", "batch_size": 1}
+_SECRET = re.compile(r"^[^=]*(token|key|secret|password)$", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,25 +66,45 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
         cause = error if isinstance(error, HwbenchError) else error.__context__
         _report_failure(words[:split], f"hwbench run: {cause or 'an option is wrong'}")
         raise
-    arguments.pytest_arguments = others
+    arguments.pytest_arguments, arguments.launch_words = others, words[split:]
     return arguments
 
 
 def run(arguments: argparse.Namespace) -> int:
     _discard_outputs(arguments.pytest_arguments)
+    os.environ.update(arguments.launch.variables)
+    sys.stdout.flush()
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", *pytest_words(arguments)])
+
+
+def pytest_words(arguments: argparse.Namespace) -> list[str]:
+    """The arguments with which pytest benchmarks the script."""
     marker = {name: value for name in _MARKER_ARGUMENTS if (value := getattr(arguments, name))}
     launch: Command = arguments.launch
     how = {name: value for name in ("module", "torchrun") if (value := getattr(launch, name))}
-    request = json.dumps({"arguments": launch.arguments, "marker": marker, "how": how})
-    os.environ.update(launch.variables)
-    command = [
-        *(sys.executable, "-P", "-m", "pytest", launch.file),
+    flags = [
+        f"--{name.replace('_', '-')}={value}"
+        for name, value in marker.items()
+        if value != _DEFAULTS.get(name)
+    ]
+    words = [*flags, *_without_secrets(arguments.launch_words)]
+    request = {"arguments": launch.arguments, "marker": marker, "how": how, "words": words}
+    return [
+        launch.file,
         *("-m", arguments.device, "--hw-oversubscribe", "--benchmark-disable"),
-        f"--hw-script={request}",
+        f"--hw-script={json.dumps(request)}",
         *arguments.pytest_arguments,
     ]
-    sys.stdout.flush()
-    os.execv(sys.executable, command)
+
+
+def _without_secrets(words: list[str]) -> Iterator[str]:
+    """Reports repeat the command, and get posted."""
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if equals and _SECRET.search(name):
+            yield f"{name}=SECRET"
+        else:
+            yield "SECRET" if before.startswith("-") and _SECRET.search(before) else word
 
 
 def _discard_outputs(words: list[str]) -> None:

@@ -14,12 +14,13 @@ from pytest_hwbench.launch.measurements import RunContext
 from pytest_hwbench.launch.rounds import LaunchResult, Rounds
 from pytest_hwbench.launch.watching import Watcher
 from pytest_hwbench.records.baselines import file_name
+from pytest_hwbench.records.judgement import Verdict
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import Comparison
-from pytest_hwbench.reports.wording import number, signed_change
+from pytest_hwbench.reports.wording import duration, number, signed_change
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict import judge
+from pytest_hwbench.verdict import judge, sharing
 from pytest_hwbench.verdict.job import BASELINE_WATCHES, JOB_METRICS
 from pytest_hwbench.verdict.sampling import Sampling
 
@@ -54,13 +55,15 @@ class CaseRun:
         self._saving = saving
         self._show = show
         self._history: list[list[LaunchResult]] = []
+        self._shared: list[list[LaunchResult]] = []
         self._launch_seconds = 0.0
         self._jobs: WatchedJobs | None = None
 
     def launch(self) -> None:
         """Add one timed launch of each side."""
         start = time.monotonic()
-        self._history.append(self._rounds.run())
+        shared = self._should_share()
+        (self._shared if shared else self._history).append(self._rounds.run(shared=shared))
         self._update()
         self._launch_seconds += time.monotonic() - start
 
@@ -101,23 +104,46 @@ class CaseRun:
     def _update(self) -> Comparison | None:
         by_side = zip(self._rounds.sides, zip(*self._history, strict=True), strict=True)
         measured = [self._context.measurement(x.job, self._devices, found) for x, found in by_side]
+        measured = [
+            side.model_copy(update={"shared_launches": [x[index].launch for x in self._shared]})
+            for index, side in enumerate(measured)
+        ]
         self.measured = self._jobs.added_to(measured) if self._jobs else measured
         if self._compare:
             self.comparison = self._compare(self.measured, self._rounds.apart)
         return self.comparison
+
+    def _should_share(self) -> bool:
+        """A pair that its first launches leave in doubt goes on with both sides at once."""
+        if self._shared or len(self._history) != MIN_LAUNCHES or len(self.measured) < 2:
+            return bool(self._shared)
+        able = all(each.can_share for results in self._history for each in results)
+        in_doubt = self._verdict() == "inconclusive" and not self._request.policy.launches
+        return able and in_doubt and all(map(sharing.suits, self.measured))
+
+    def _verdict(self) -> Verdict | None:
+        return judge.verdict_of_launches(self.comparison.judgement) if self.comparison else None
 
     def _launch_until(self, sampling: Sampling) -> None:
         while not (self._history and self._is_enough(sampling)):
             self.launch()
             self._check_metrics()
             change = self.comparison.judgement.change if self.comparison else None
+            launches = len(self._history) + len(self._shared)
             self._show(
-                f"launch {len(self._history)}, {number(self.measured[0].samples_per_second)} "
-                f"samples/s{f', {signed_change(change)}' if change else ''}"
+                f"launch {launches}, {number(self.measured[0].samples_per_second)} samples/s"
+                f"{f', {signed_change(change)}' if change else ''}, "
+                f"{'about' if sampling.wanted or sampling.exactly else 'up to'} "
+                f"{duration(round(sampling.seconds_left(launches, self._launch_seconds)))} more"
             )
 
     def _is_enough(self, sampling: Sampling) -> bool:
-        verdict = judge.verdict_of_launches(self.comparison.judgement) if self.comparison else None
+        if self._shared:  # They start a sequence of their own.
+            done = len(self._shared)
+            return sampling.is_over(
+                done, self._launch_seconds, self._verdict(), earlier=MIN_LAUNCHES
+            )
+        verdict = self._verdict()
         unfit = sum(bool(x.disturbances) for x in self.measured[0].launches if self._saving)
         return sampling.is_over(len(self._history), self._launch_seconds, verdict, unfit)
 

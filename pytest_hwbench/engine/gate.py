@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_hwbench.engine.case_run import CaseRun, Compare
+from pytest_hwbench.engine.counting import Counting
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.request import (
     Against,
@@ -23,7 +24,7 @@ from pytest_hwbench.launch.runner import Diverged
 from pytest_hwbench.launch.side import Side
 from pytest_hwbench.planning.memory import least_bytes_per_device
 from pytest_hwbench.records.baselines import BaselineStore
-from pytest_hwbench.records.judgement import Judgement, Method
+from pytest_hwbench.records.judgement import Method
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult, Comparison, Simulation
@@ -52,13 +53,16 @@ def run(
     """Measure a case and judge it. Whatever goes wrong is in the result. No baseline is written."""
     try:
         deadline.check()
+        if hosts.settings.count:
+            return Counting(request, hosts, show).run(against)
         return _Gate(request, hosts, against, show, deadline).run()
     except NotRun as reason:
         return CaseResult(id=request.id, outcome="not-run", error=str(reason))
     except HwbenchError as error:
         diverged = isinstance(error, Diverged)
         comparing = isinstance(against, StoredBaseline | OtherSide)
-        simulated = hosts.settings.simulate and request.side.job.case.traits.can_be_simulated
+        simulated = hosts.settings.simulate or hosts.settings.count
+        simulated = simulated and request.side.job.case.traits.can_be_simulated
         return CaseResult(
             id=request.id,
             outcome="failed",
@@ -151,9 +155,7 @@ class _Gate:
         with other.open() as theirs:
             if theirs:
                 return self._paired(side, theirs, other.commit)
-        judgement = Judgement(verdict="new", findings=[f"{other.name} has no such case"])
-        comparison = Comparison(method="paired-steps", against=other.name, judgement=judgement)
-        return self._measure([side], compare=lambda *_: comparison)
+        return self._measure([side], compare=lambda *_: other.lacking_the_case())
 
     def _paired(self, side: Side, other: Side, commit: str | None) -> CaseResult:
         def compare(sides: list[Measurement], apart: bool) -> Comparison:

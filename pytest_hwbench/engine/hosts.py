@@ -1,18 +1,25 @@
 """The machines that a run's cases go to."""
 
 import os
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from pytest_hwbench.case import Case
 from pytest_hwbench.devices.cuda.declared import parse_card
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.hardware.catalogue import models_of
 from pytest_hwbench.hardware.machine import Machine
 from pytest_hwbench.launch.cluster import Cluster
+from pytest_hwbench.launch.counting_host import CountingHost
 from pytest_hwbench.launch.host import Host, LocalHost
+from pytest_hwbench.launch.servers import ServerPool
+from pytest_hwbench.registry.devices import Card
 from pytest_hwbench.scratch import scratch_folder
-from pytest_hwbench.simulator.gpus import SimulatedGpus, parse_gpus
+from pytest_hwbench.simulator.gpus import MAX_GPUS, SimulatedGpu, SimulatedGpus, parse_gpus
+
+_GENERIC_COUNTS_ON = "a100"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,8 @@ class HostSettings:
     simulate: str | None = None
     nodes: tuple[str, ...] = ()
     launcher: str | None = None
+    count: bool = False
+    """Whether work is counted, and nothing is timed."""
 
 
 class Hosts(ExitStack):
@@ -32,35 +41,78 @@ class Hosts(ExitStack):
     def __init__(self, settings: HostSettings | None = None) -> None:
         super().__init__()
         self.settings = settings or HostSettings()
+        self._counting_cards: dict[str, SimulatedGpus] = {}
+        self._servers = ServerPool()
 
-    def host_for(self, case: Case) -> Host:
+    def __exit__(self, *failure: object) -> bool | None:
+        self._servers.close()  # Before the simulated cards' folders go.
+        return super().__exit__(*failure)  # type: ignore[arg-type]
+
+    def host_for(self, case: Case, memory_gib: int | None = None) -> Host:
+        """A count takes a card with at least `memory_gib`, if its family has one."""
+        if self.settings.count:
+            cards = self._cards_to_count_on(case, memory_gib or 0)
+            return CountingHost(Machine(self.settings.threads), self._servers, cards)
         return self._cluster if case.nodes > 1 and not self.settings.simulate else self._local
 
     @property
     def machine(self) -> Machine:
         return self._local.machine
 
+    def models_for(self, case: Case) -> dict[str, Card]:
+        """The cards that a GPU case can be counted on, in the order of preference."""
+        generic = case.traits.is_generic
+        chosen = {x.name: x.card for x in self._gpus if generic or x.card.family == case.device}
+        family = next(iter(chosen.values())).family if chosen else case.device
+        return chosen | models_of(_GENERIC_COUNTS_ON if generic and not chosen else family)
+
+    def _cards_to_count_on(self, case: Case, memory_gib: int) -> SimulatedGpus | None:
+        if not case.traits.can_be_simulated:
+            return None
+        models = self.models_for(case)
+        name = next((x for x in models if models[x].memory_gib >= memory_gib), list(models)[-1])
+        if name not in self._counting_cards:
+            gpus = [SimulatedGpu(name=name, card=models[name])] * MAX_GPUS
+            with _blaming("--hw-count"):
+                self._counting_cards[name] = self._simulated(gpus)
+        return self._counting_cards[name]
+
+    def _simulated(self, gpus: list[SimulatedGpu]) -> SimulatedGpus:
+        simulated = SimulatedGpus(gpus, self.enter_context(scratch_folder()))
+        simulated.build()
+        return simulated
+
+    @cached_property
+    def _declared(self) -> dict[str, Card]:
+        with _blaming("--hw-card"):
+            return dict(map(parse_card, self.settings.cards))
+
+    @cached_property
+    def _gpus(self) -> list[SimulatedGpu]:
+        declared, text = self._declared, self.settings.simulate
+        with _blaming("--hw-simulate"):
+            return parse_gpus(text, declared) if text else []
+
     @cached_property
     def _local(self) -> LocalHost:
-        settings = self.settings
-        try:
-            cards = dict(map(parse_card, settings.cards))
-        except HwbenchError as error:
-            raise HwbenchError(f"--hw-card: {error}") from None
         simulated = environ = None
-        if settings.simulate:
-            try:
-                gpus = parse_gpus(settings.simulate, cards)
-                simulated = SimulatedGpus(gpus, self.enter_context(scratch_folder()))
-                simulated.build()
-            except HwbenchError as error:
-                raise HwbenchError(f"--hw-simulate: {error}") from None
+        if self._gpus:
+            with _blaming("--hw-simulate"):
+                simulated = self._simulated(self._gpus)
             environ = simulated.nvml_environ(os.environ)
             environ.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of the real cards.
-        machine = Machine(settings.threads, cards=cards, environ=environ)
+        machine = Machine(self.settings.threads, cards=self._declared, environ=environ)
         return self.enter_context(closing(LocalHost(machine, simulated)))
 
     @cached_property
     def _cluster(self) -> Host:
         cluster = Cluster(self.settings.nodes, self.settings.launcher, self.settings.threads)
         return self.enter_context(closing(cluster))
+
+
+@contextmanager
+def _blaming(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except HwbenchError as error:
+        raise HwbenchError(f"{flag}: {error}") from None

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.side import Side
-from pytest_hwbench.records.judgement import Policy
+from pytest_hwbench.records.judgement import Judgement, Policy
+from pytest_hwbench.records.results import Comparison
 
 BUDGET_SECONDS = {"small": 120.0, "full": 900.0}
 
@@ -64,6 +65,10 @@ class OtherSide:
     commit: str | None
     open: Callable[[], AbstractContextManager[Side | None]]
     """It gives None if the other side has no such case."""
+
+    def lacking_the_case(self) -> Comparison:
+        judgement = Judgement(verdict="new", findings=[f"{self.name} has no such case"])
+        return Comparison(method="paired-steps", against=self.name, judgement=judgement)
 
     @classmethod
     def on_interpreter(cls, request: Request, python: str) -> "OtherSide":

@@ -10,6 +10,15 @@ def known_cards() -> dict[str, Card]:
     return {name: card for driver in drivers().values() for name, card in driver.cards.items()}
 
 
+def models_of(family: str) -> dict[str, Card]:
+    """A family's first model of each size of memory, the smallest first."""
+    by_size: dict[int, tuple[str, Card]] = {}
+    for name, card in known_cards().items():
+        if card.family == family:
+            by_size.setdefault(card.memory_gib, (name, card))
+    return dict(by_size[size] for size in sorted(by_size))
+
+
 def card_name(given: str, declared: Mapping[str, Card] = {}) -> str:
     """Find a card by its whole name, as `a100-80gb`, or as `a100`, the one with least memory."""
     cards = known_cards() | dict(declared)

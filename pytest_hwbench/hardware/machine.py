@@ -71,12 +71,7 @@ class Machine:
             )
         count = 1 if self.is_oversubscribed(case) else self.devices_needed(case)
         pool = self.pool(case.device, count, case.precision)
-        if case.layout.engine == "deepspeed" and not find_spec("deepspeed"):
-            raise AbsentHardware("DeepSpeed is not installed; the `deepspeed` extra brings it")
-        # A generic device's case learns only here which chip it has.
-        family = pool.card.family if pool.card else case.device
-        if reason := DEVICES[family].objection(case.precision, case.local_world_size, case.layout):
-            raise AbsentHardware(reason)
+        check_support(case, pool.card)
         return pool
 
     def pool(self, name: str, count: int, precision: str = "fp32") -> Pool:
@@ -158,6 +153,16 @@ class Machine:
         if not pools:
             raise AbsentHardware(problem or f"this machine has {', '.join(models) or 'no GPU'}")
         return pools
+
+
+def check_support(case: Case, card: Card | None) -> None:
+    """Refuse a case that this installation, or the card that it was given, can't run."""
+    if case.layout.engine == "deepspeed" and not find_spec("deepspeed"):
+        raise AbsentHardware("DeepSpeed is not installed; the `deepspeed` extra brings it")
+    # A generic device's case learns only here which chip it has.
+    family = card.family if card else case.device
+    if reason := DEVICES[family].objection(case.precision, case.local_world_size, case.layout):
+        raise AbsentHardware(reason)
 
 
 def _ask_driver(

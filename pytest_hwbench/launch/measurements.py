@@ -8,8 +8,16 @@ from pathlib import Path
 from pytest_hwbench.case import Case
 from pytest_hwbench.launch.host import Allocation
 from pytest_hwbench.launch.rounds import LaunchResult
-from pytest_hwbench.records.measurement import Environment, Hardware, Key, Measurement, Settings
-from pytest_hwbench.worker.protocol import Job
+from pytest_hwbench.records.measurement import (
+    Environment,
+    Hardware,
+    Key,
+    Measurement,
+    Observation,
+    Settings,
+    Work,
+)
+from pytest_hwbench.worker.protocol import Job, Ready
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +46,12 @@ class RunContext:
             ),
         )
 
-    def measurement(
-        self, job: Job, devices: list[str], samples: Sequence[LaunchResult]
-    ) -> Measurement:
-        case, allocation, first = job.case, self.allocation, samples[0]
-        return Measurement(
-            key=self.key(case).model_copy(update={"ignores": tuple(first.ready.ignores)}),
+    def observation(
+        self, case: Case, devices: list[str], ready: Ready, work: Work, threads: int
+    ) -> Observation:
+        allocation = self.allocation
+        return Observation(
+            key=self.key(case).model_copy(update={"ignores": tuple(ready.ignores)}),
             settings=Settings(**{name: getattr(case, name) for name in Settings.model_fields}),
             recorded_at=datetime.now(UTC).replace(microsecond=0),
             commit=self.commit,
@@ -52,11 +60,19 @@ class RunContext:
                 kernel=allocation.kernel,
                 driver=allocation.driver,
                 devices=devices,
-                threads=first.threads,
-                stack=first.ready.stack,
-                variables=first.ready.variables,
+                threads=threads,
+                stack=ready.stack,
+                variables=ready.variables,
             ),
-            work=first.work,
+            work=work,
+        )
+
+    def measurement(
+        self, job: Job, devices: list[str], samples: Sequence[LaunchResult]
+    ) -> Measurement:
+        case, allocation, first = job.case, self.allocation, samples[0]
+        return Measurement(
+            **dict(self.observation(case, devices, first.ready, first.work, first.threads)),
             peak_flops=allocation.peak_flops and allocation.peak_flops * case.world_size,
             epochs=job.epochs,
             price_per_hour=self.price and self.price * case.world_size,

@@ -1,6 +1,6 @@
 """Profiling the sides in launches of their own, which are never timed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from statistics import median
@@ -10,9 +10,11 @@ from pytest_hwbench.launch.rounds import Rounds
 from pytest_hwbench.launch.runner import ScriptEnded, rounded
 from pytest_hwbench.launch.side import Side
 from pytest_hwbench.launch.watching import WatchedLaunch
-from pytest_hwbench.records.profile import JobProfile, Profile, Rank, Stack
-from pytest_hwbench.worker.protocol import Order, StackTime
+from pytest_hwbench.records.profile import Counts, JobProfile, Profile, Rank, Site, Stack
+from pytest_hwbench.registry.metrics import HOST_SYNCS, KERNEL_LAUNCHES
+from pytest_hwbench.worker.protocol import Order, RankCounts, StackTime
 
+COUNTED_STEPS = 10
 _SKIPPED_STEPS_A_TURN = 50
 
 
@@ -48,6 +50,7 @@ def profile_steps(
         ]
         rank = max(range(len(ranks)), key=lambda rank: ranks[rank].own_seconds)
         fields = asdict(found[rank])
+        launches = fields.pop("kernel_launches")
         with suppress(ScriptEnded):  # A short script may end here, and what was found stands.
             if can_sample:
                 # A script's turn ends inside the optimizer's profiler range. If that range closed
@@ -60,6 +63,10 @@ def profile_steps(
                 with suppress(ScriptEnded):
                     runner.ask(Order(steps=pace.sampled_steps(runner.step_seconds), sample=True))
                 fields["stacks"] = _stacks(runner.ask(report)[rank].stacks)
+            if launches is not None:  # Last, since the counter stays in the worker.
+                counts = runner.ask(Order(steps=min(steps, COUNTED_STEPS), count=True))[rank].counts
+                exact = {KERNEL_LAUNCHES: launches, HOST_SYNCS: fields["host_syncs"]}
+                fields["counts"] = counts and stored_counts(counts, exact)
     return Profile(**fields, ranks=ranks, first_step=first_step)
 
 
@@ -78,6 +85,12 @@ def job_profile(launch: WatchedLaunch, hosts: Sequence[str]) -> JobProfile:
         host=_host_of(rank, len(waits), hosts),
         others_wait_seconds=rounded(median(sorted(waits)[1:] or waits) - waits[rank]),
     )
+
+
+def stored_counts(counts: RankCounts, totals: Mapping[str, float] = {}) -> Counts:
+    """`totals` take the place of those that the worker counted."""
+    sites = [Site(**asdict(site)) for site in counts.sites]
+    return Counts(totals={**counts.totals, **totals}, sites=sites)
 
 
 def _host_of(rank: int, world_size: int, hosts: Sequence[str]) -> str:

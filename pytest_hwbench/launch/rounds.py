@@ -30,6 +30,8 @@ class LaunchResult:
     threads: int
     ready: Ready
     recorded: dict[str, RecordedMetric]
+    can_share: bool
+    """Whether its steps could be timed while the other side runs on the same core."""
 
 
 class Rounds:
@@ -67,17 +69,17 @@ class Rounds:
         """As further launches are to start them."""
         return list(map(self._as_it_starts, self._sides))
 
-    def run(self) -> list[LaunchResult]:
-        """Run a round, and return a sample for each side."""
+    def run(self, *, shared: bool = False) -> list[LaunchResult]:
+        """Run a round, and return a sample for each side. `shared` runs both sides at once."""
         direction = -1 if self._count % 2 else 1  # Neither side always starts first.
         order = self._sides[::direction]
         self._count += 1
         samples = None
         if not self.apart:
             try:
-                samples = self._together(order)
+                samples = self._together(order, shared)
             except WorkerError as error:
-                if not error.crowded:
+                if shared or not error.crowded:
                     raise
                 self.apart = True
         samples = samples or [self._alone(side) for side in order]
@@ -89,11 +91,11 @@ class Rounds:
         job = replace(self._sides[0].job, scored=False, compile_only=True)
         self._sides = [replace(self._sides[0], job=job)]
         with ExitStack() as stack:
-            self._first_step(self._sides[0], stack).run(pacing.PRECOMPILE_STEPS)
+            self.started(self._sides[0], stack).run(pacing.PRECOMPILE_STEPS)
         with ExitStack() as stack:
             Prober.started(self._sides[0], self._host, stack).run()
 
-    def _together(self, sides: Sequence[Side]) -> list[LaunchResult]:
+    def _together(self, sides: Sequence[Side], shared: bool) -> list[LaunchResult]:
         with ExitStack() as stack:
             runners: list[Runner] = []
             for side in sides:
@@ -102,8 +104,8 @@ class Rounds:
                 needed = runners[-1].most_memory_bytes * len(sides)
                 if needed > _SHARED_MEMORY_LIMIT * self._allocation.memory_bytes:
                     raise WorkerError("there is no room for another launch", crowded=True)
-            prober = Prober.started(self._sides[0], self._host, stack)
-            self._time(runners, prober)
+            prober = None if shared else Prober.started(self._sides[0], self._host, stack)
+            self._time(runners, prober, shared=shared)
             return [self._sample(runner, prober) for runner in runners]
 
     def _alone(self, side: Side) -> LaunchResult:
@@ -112,8 +114,11 @@ class Rounds:
             self._time([runner], None)
         return self._sample(runner, Prober.run_apart(self._sides[0], self._host))
 
-    def _first_step(self, side: Side, stack: ExitStack) -> Runner:
-        """A lone script that fails without torchrun's variables is tried once with them."""
+    def started(self, side: Side, stack: ExitStack) -> Runner:
+        """Start a launch, which the stack will end, and have it take one step.
+
+        A lone script that fails without torchrun's variables is tried once with them.
+        """
         side = self._as_it_starts(side)
         try:
             return stack.enter_context(closing(Runner.started(side, self._host, self._timeout)))
@@ -123,7 +128,7 @@ class Rounds:
                 raise
             self._under_torchrun.add(side.label)
             try:
-                return self._first_step(side, stack)
+                return self.started(side, stack)
             except WorkerError:
                 raise error from None
 
@@ -134,7 +139,7 @@ class Rounds:
 
     def warmed_up(self, side: Side, stack: ExitStack) -> Runner:
         """Start a launch, which the stack will end, and take it through its warm-up."""
-        runner = self._first_step(side, stack)
+        runner = self.started(side, stack)
         most = (_epoch_steps(runner, side) or math.inf) / 2
         while True:
             seconds = [step.seconds for step in runner.steps]
@@ -153,7 +158,7 @@ class Rounds:
         inputs = runner.model_inputs if runner.steps[-1].tokens is None else []
         return self._pace.least_warmup_steps(runner.step_seconds, inputs)
 
-    def _time(self, runners: list[Runner], prober: Prober | None) -> None:
+    def _time(self, runners: list[Runner], prober: Prober | None, *, shared: bool = False) -> None:
         warmup_steps = max(len(runner.steps) for runner in runners)
         step_seconds = max(runner.step_seconds for runner in runners)
         timed_steps = self._timed_steps or self._pace.timed_steps(step_seconds, self._plan)
@@ -168,6 +173,10 @@ class Rounds:
             while (behind := warmup_steps - len(runner.steps)) > 0:
                 runner.run(min(behind, turn_steps))
             runner.end_warmup()
+        if shared:
+            self._turn_steps = timed_steps
+            Runner.run_at_once(runners, timed_steps)
+            return
         # A pair needs no probes for its verdict, only in case it is accepted as a baseline.
         probe_every = 1 if len(runners) == 1 else _PAIRED_TURNS_A_PROBE
         for turn, taken in enumerate(range(0, timed_steps, turn_steps)):
@@ -181,14 +190,17 @@ class Rounds:
         for runner in runners:
             runner.end_timing()
 
-    def _sample(self, runner: Runner, prober: Prober) -> LaunchResult:
-        launch = runner.record(prober.means(), self.apart)
+    def _sample(self, runner: Runner, prober: Prober | None) -> LaunchResult:
+        launch = runner.record(prober.means() if prober else {}, self.apart)
         timed = [step for step in runner.steps[len(launch.warmup_seconds) :] if not step.skipped]
         launch = launch.model_copy(
             update={"deviations": _deviations(timed), "turn_steps": self._turn_steps}
         )
+        case = self._sides[0].job.case
+        on_one_core = case.traits.computes_in_caller and case.world_size == runner.threads == 1
+        can_share = on_one_core and runner.lone_thread and not self.apart
         return LaunchResult(
-            launch, runner.work, runner.threads, runner.ready, runner.recorded.metrics
+            launch, runner.work, runner.threads, runner.ready, runner.recorded.metrics, can_share
         )
 
 

@@ -5,13 +5,14 @@ import math
 import time
 from dataclasses import asdict, dataclass
 from statistics import fmean
+from typing import cast
 
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.host import Host
 from pytest_hwbench.launch.recorded import RecordedValues
 from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, with_output
+from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, Workers, with_output
 from pytest_hwbench.records.measurement import Launch, Telemetry, Work
 from pytest_hwbench.records.profile import Recompilation
 from pytest_hwbench.worker.protocol import Order, Turn
@@ -90,6 +91,8 @@ class Runner:
         self.most_memory_bytes = 0
         """The peak with the first steps' autotuning counted in."""
         self.settled = False
+        self.lone_thread = True
+        """Whether one thread did all the work of the timed steps."""
         self.model_inputs: list[int] = []
         self._model_input_shape: list[int] = []
         self.recorded = RecordedValues()
@@ -133,6 +136,11 @@ class Runner:
         recent = self.steps[max(1, len(self.steps) // 2, len(self.steps) - 1000) :] or self.steps
         return fmean(step.seconds for step in recent)
 
+    @property
+    def compilations(self) -> int:
+        """By torch.compile, so far."""
+        return self._workers.compilations
+
     def run(self, count: int) -> None:
         warming_up = not self._warmup_steps
         order = Order(
@@ -141,9 +149,23 @@ class Runner:
             watch=warming_up and bool(self.steps),
             watch_queue=warming_up and len(self.steps) >= _CAPTURING_STEPS,
         )
-        turns = self._take_turn(order, self._timeout)
+        self._note(self._take_turn(order, self._timeout))
+
+    @staticmethod
+    def run_at_once(runners: "list[Runner]", count: int) -> None:
+        """Have launches on this machine share their core for one turn."""
+        order, launches = Order(steps=count, shared=True), [x._workers for x in runners]
+        expected = 2 * count * sum(runner.step_seconds for runner in runners)
+        for workers in launches:
+            cast(Workers, workers).send(order)
+        for runner, workers in zip(runners, launches, strict=True):
+            runner._note(cast(Workers, workers).end_turn(runner._timeout + expected))
+
+    def _note(self, turns: list[Turn]) -> None:
+        warming_up = not self._warmup_steps
         self._check_running(turns)
         if not warming_up:
+            self.lone_thread &= all(turn.lone_thread for turn in turns)
             self._recompilations += recompilations(turns)
         # The ranks wait for the one whose host is slowest.
         if shares := [x.host_share for x in turns if x.host_share is not None]:

@@ -72,7 +72,7 @@ class Workers:
         """When each turn began and ended."""
         self._name = name
         self._job = job
-        self._world_size = job.case.local_world_size
+        self._world_size = job.local_ranks
         self._first_rank = job.node * self._world_size
         self._sent_at = time.monotonic()
         self._alive = False
@@ -125,6 +125,9 @@ class Workers:
 
     def take_turn(self, order: Order, timeout: float) -> list[Turn]:
         self.send(order)
+        return self.end_turn(timeout)
+
+    def end_turn(self, timeout: float) -> list[Turn]:
         return self._paused_after(Turn, timeout)
 
     def collect(self, timeout: float) -> list[Ready]:
@@ -139,7 +142,7 @@ class Workers:
 
     def send(self, order: Order) -> None:
         processes.send(self._paused, signal.SIGCONT)
-        self._sent_at, text = time.monotonic(), json.dumps(vars(order))
+        self._sent_at, text = time.monotonic(), order.to_json()
         log.debug("tells %s: %s", self._name, text)
         for rank in self._ranks:
             with suppress(OSError):  # The keeper says why a rank is gone.

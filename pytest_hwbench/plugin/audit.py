@@ -13,8 +13,12 @@ from pytest_hwbench.plugin.inventory import Inventory
 from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.other_ref import serial_flags
 from pytest_hwbench.plugin.resources import Repository
-from pytest_hwbench.records.baselines import Baseline
-from pytest_hwbench.records.files import read_record
+from pytest_hwbench.records.baselines import (
+    Baseline,
+    CountBaseline,
+    read_baseline,
+    summary_of_count,
+)
 from pytest_hwbench.records.results import CaseResult, Edit
 from pytest_hwbench.verdict.strictness import loosened
 
@@ -138,7 +142,7 @@ def _baseline_edits(old_folder: Path, new_folder: Path, root: Path) -> Iterator[
     for name in sorted(names):
         old, new = _read(old_folder / name), _read(new_folder / name)
         if old != new:
-            reason = f" ({new.reason})" if isinstance(new, Baseline) and new.reason else ""
+            reason = f" ({new.reason})" if new and not isinstance(new, bytes) and new.reason else ""
             yield Edit(
                 kind="baseline",
                 subject=os.path.relpath(new_folder / name, root),
@@ -146,17 +150,19 @@ def _baseline_edits(old_folder: Path, new_folder: Path, root: Path) -> Iterator[
             )
 
 
-def _read(path: Path) -> Baseline | bytes | None:
+def _read(path: Path) -> Baseline | CountBaseline | bytes | None:
     if not path.is_file():
         return None
     try:
-        return read_record(path, Baseline)
+        return read_baseline(path)
     except HwbenchError:
         with path.open("rb") as file:
             return file.read(2**20)
 
 
-def _describe(baseline: Baseline | bytes | None) -> str:
+def _describe(baseline: Baseline | CountBaseline | bytes | None) -> str:
     if isinstance(baseline, Baseline):  # Not its summary, which anyone can write.
         return f"{baseline.measurement.samples_per_second:,.2f} samples/s"
+    if isinstance(baseline, CountBaseline):
+        return summary_of_count(baseline.count)
     return "none" if baseline is None else "a damaged file"

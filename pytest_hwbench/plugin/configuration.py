@@ -3,7 +3,8 @@
 import os
 import shutil
 from argparse import SUPPRESS
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import Field, fields
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_hwbench.errors import HwbenchError, nearest
-from pytest_hwbench.plugin.options import Options
+from pytest_hwbench.plugin.options import GROUPS, Options
 from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
 
 INSTALLED_OPTIONS = pytest.StashKey[dict[str, bool]]()
@@ -32,8 +33,7 @@ def _name(flag: str) -> str:
 
 
 def add_options(parser: pytest.Parser) -> None:
-    group = parser.getgroup("hwbench", "training benchmarks")
-    for spec in _FIELDS:
+    for spec, group in _grouped(parser):
         flag, metavar, text = (spec.metadata[key] for key in ("flag", "metavar", "help"))
         repeats = spec.default == ()
         how = {"action": "append" if repeats else "store", "metavar": metavar}
@@ -47,6 +47,14 @@ def add_options(parser: pytest.Parser) -> None:
             kind: Any = "linelist" if repeats else "string" if metavar else "bool"
             kind = "string" if spec.name == "thresholds" else kind  # TOML may give just "5%".
             parser.addini(_name(flag), f"default for {flag}", kind, None)
+
+
+def _grouped(parser: pytest.Parser) -> Iterator[tuple[Field[Any], pytest.OptionGroup]]:
+    specs = {spec.name: spec for spec in _FIELDS}
+    for index, (title, names) in enumerate(GROUPS.items()):
+        group = parser.getgroup(f"hwbench-{index}" if index else "hwbench", f"hwbench: {title}")
+        yield from ((specs.pop(name), group) for name in names.split())
+    yield from ((spec, group) for spec in specs.values())  # These are hidden.
 
 
 def known_options(config: pytest.Config) -> dict[str, bool]:
@@ -156,6 +164,9 @@ def _check_modes(options: Options) -> None:
         raise HwbenchError(f"a precompiling run records nothing: leave out {chosen[0]}")
     if chosen and options.epochs:
         raise HwbenchError(f"--hw-epochs takes one launch, which is too few for {chosen[0]}")
+    for flag, given in (("--hw-epochs", options.epochs), ("--hw-precompile", options.precompile)):
+        if options.count and given:
+            raise HwbenchError(f"--hw-count and {flag} can't be combined")
     if options.baseline_ref and not options.compare_baseline:
         raise HwbenchError("--hw-baseline-ref needs --compare-baseline")
     if options.accept and options.compare_baseline:
@@ -163,7 +174,7 @@ def _check_modes(options: Options) -> None:
             "--hw-accept waives failures of --compare-ref and --compare-python. "
             "To accept a change against stored baselines, use `hwbench accept`"
         )
-    if options.launches and options.launches < MIN_LAUNCHES and chosen:
+    if options.launches and options.launches < MIN_LAUNCHES and chosen and not options.count:
         raise HwbenchError(f"{chosen[0]} needs --hw-launches of {MIN_LAUNCHES} or more")
     if options.launches and options.launches > MAX_LAUNCHES:
         raise HwbenchError(f"--hw-launches is limited to {MAX_LAUNCHES}")

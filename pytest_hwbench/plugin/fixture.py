@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shlex
 import warnings
 from collections.abc import Callable
 from contextlib import closing
@@ -24,8 +23,16 @@ from pytest_hwbench.plugin.requests import Requests
 from pytest_hwbench.plugin.resources import Machines
 from pytest_hwbench.plugin.second_pytest import describe
 from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.reports import commands
 from pytest_hwbench.reports.explanation import explain
+from pytest_hwbench.reports.tables import wrapped
 from pytest_hwbench.worker.protocol import Factory
+
+_CONDITIONS = (
+    *("hw_scale", "hw_data", "hw_weights", "hw_batch_size", "hw_threads", "hw_watch", "hw_steps"),
+    *("hw_hosts", "hw_launcher", "hw_simulate", "hw_threshold", "baseline_dir"),
+)
+"""The options that a command for one case repeats."""
 
 
 class HwbenchWarning(UserWarning):
@@ -92,24 +99,27 @@ class Hwbench:
             against = requests.against(request)
         except HwbenchError as error:
             return CaseResult(id=requests.id, outcome="failed", error=str(error))
-        with closing(Progress(self._item.config, requests.id)) as progress:
+        with closing(Progress(self._item, requests.id, requests.started)) as progress:
             return gate.run(request, hosts, against, show=progress.show, deadline=requests.deadline)
 
     def _measure(self, make_request: Callable[[], Request]) -> Result:
         if self.called:
             pytest.fail("a test can call hwbench once: parametrize it instead", pytrace=False)
         self.called = True
-        case, item = self._run(make_request), self._item
-        explanation = (
-            explain(case, self._record_command())
-            if case.error or case.verdict or case.broken_limits
-            else ""
-        )
+        case = self._run(make_request).model_copy(update={"command": self._command()})
+        item, explanation = self._item, ""
+        if case.error or case.verdict or case.broken_limits:
+            verbose = item.config.option.verbose > 0
+            explanation = explain(case, commands.alone(case, "--save-baseline"), verbose=verbose)
         item.stash[RESULT] = {"case": case.model_dump(mode="json"), "explanation": explanation}
         measurement = case.measurement
         if case.outcome == "not-run":
             pytest.skip(f"not run: {case.error}")
-        if case.simulation and case.outcome != "failed":
+        if case.outcome == "failed":
+            pytest.fail(wrapped(explanation) if case.comparison else explanation, pytrace=False)
+        if case.outcome == "warned":
+            self._warn(explanation.partition("\n")[0])
+        if measurement is None:
             return Result(
                 id=case.id,
                 case=self.case,
@@ -119,14 +129,11 @@ class Hwbench:
                 peak_memory_bytes=case.peak_memory_bytes,
                 seconds_to_first_step=math.nan,
                 step_seconds=(),
-                losses=(),
-                verdict=None,
-                simulated=True,
+                losses=tuple(case.count.losses) if case.count else (),
+                verdict=case.verdict,
+                metrics={name: x.value for name, x in case.further_metrics.items()},
+                simulated=case.simulated,
             )
-        if case.outcome == "failed" or measurement is None:
-            pytest.fail(explanation, pytrace=False)
-        if case.outcome == "warned":
-            self._warn(explanation.partition("\n")[0])
         return Result(
             id=case.id,
             case=self.case,
@@ -160,29 +167,18 @@ class Hwbench:
             }
         )
 
-    def _record_command(self) -> str:
+    def _command(self) -> list[str]:
+        """The words that run only this case, under this run's conditions."""
         config = self._item.config
+        flags = ["--hw-count"] * self._options.count
+        for name in _CONDITIONS:
+            given = config.getoption(name) or []
+            values = given if isinstance(given, list) else [given]
+            flags += [f"--{name.replace('_', '-')}={value}" for value in values]
+        if script := self._options.script:
+            return ["hwbench", "run", *flags, *json.loads(script).get("words", [])]
         file = os.path.relpath(self._item.path, config.invocation_params.dir)
-        name = name_in_file(self._item)
-        kept = (
-            "hw_scale",
-            "hw_data",
-            "hw_weights",
-            "hw_batch_size",
-            "hw_threads",
-            "hw_watch",
-            "hw_hosts",
-            "hw_launcher",
-            "baseline_dir",
-        )
-        flags = [
-            f"--{flag.replace('_', '-')}={value}"
-            for flag in kept
-            if (value := config.getoption(flag))
-        ]
-        if self._options.script:
-            return "the same `hwbench run`, with --save-baseline"
-        return shlex.join(["pytest", f"{file}::{name}", "--save-baseline", *flags])
+        return ["pytest", f"{file}::{name_in_file(self._item)}", *flags]
 
 
 def _as_json(arguments: dict[str, Any]) -> dict[str, Any]:

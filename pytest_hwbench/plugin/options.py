@@ -14,6 +14,19 @@ from pytest_hwbench.names import Scale, Weights
 from pytest_hwbench.registry.devices import DEVICES
 
 OUTPUT_FLAGS = {"results": "--hw-json", "markdown": "--hw-markdown", "html": "--hw-html"}
+GROUPS = {
+    "the usual options": "compare_ref count save_baseline compare_baseline thresholds markdown "
+    "html json",
+    "what fails": "limits memory_threshold max_slowdown profile fail_inconclusive "
+    "allow_no_baseline accept approve_edits require",
+    "what is compared with": "compare_python baseline_dir baseline_ref",
+    "how long to measure": "watch budget total_budget time_limit timeout launches steps epochs "
+    "whole_launches shard",
+    "workloads": "scale data weights batch_size precompile price",
+    "machines": "threads oversubscribe hosts launcher simulate cards",
+    "diagnosis": "traces no_diagnosis debug_log",
+}
+"""The sections of `--help` and of the manual, with their fields in order."""
 
 
 def _requirement(value: str) -> tuple[int, str]:
@@ -79,6 +92,9 @@ class Options:
         "PATH",
         "fail on a regression against another interpreter's stack; --compare-ref's ref runs on it",
     )
+    count: bool = _option(
+        "--hw-count", None, "count each step's work exactly in place of timing it; needs no GPU"
+    )
     baseline_dir: Path = _option(
         "--baseline-dir", "DIR", "where baselines are kept (default: baselines)", Path
     )
@@ -105,7 +121,7 @@ class Options:
     memory_threshold: float | None = _option(
         "--hw-memory-threshold",
         "PERCENT",
-        "the growth in peak memory that fails (default: 10%)",
+        "the growth in peak memory that fails (default: 10%, or 1% when counting)",
         values.fraction,
     )
     max_slowdown: float | None = _option(
@@ -175,7 +191,10 @@ class Options:
         "--hw-debug-log", "PATH", "log every process that is started, and every message", Path
     )
     price: float | None = _option(
-        "--hw-price", "DOLLARS", "a device-hour's price, such as 3.90 or 31.22/8", values.price
+        "--hw-price",
+        "DOLLARS",
+        "the price of one device for an hour, such as 3.90 or 31.22/8",
+        values.price,
     )
     epochs: float | None = _option(
         "--hw-epochs", "N", "really train this many epochs, in one launch", values.positive
@@ -220,7 +239,10 @@ class Options:
         default=(),
     )
     batch_size: int | None = _option(
-        "--hw-batch-size", "N", "samples a rank, in place of the marker's", values.count
+        "--hw-batch-size",
+        "N",
+        "samples per rank in each batch, in place of the marker's",
+        values.count,
     )
     launches: int | None = _option(
         "--hw-launches",
@@ -229,10 +251,13 @@ class Options:
         values.count,
     )
     steps: int | None = _option(
-        "--hw-steps", "N", "timed steps a launch (default: by the step time)", values.count
+        "--hw-steps",
+        "N",
+        "timed or counted steps per launch (default: by the step time, or 10 counted)",
+        values.count,
     )
     threads: int = _option(
-        "--hw-threads", "N", "torch threads, and CPU cores, a rank (default: 1)", values.count, 1
+        "--hw-threads", "N", "torch threads, and CPU cores, per rank (default: 1)", values.count, 1
     )
     whole_launches: bool = _option(
         "--hw-whole-launches", None, "keep only one launch on the devices at a time"

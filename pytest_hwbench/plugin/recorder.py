@@ -21,6 +21,7 @@ from pytest_hwbench.records.results import CaseResult, Edit, Results, Shard, is_
 from pytest_hwbench.reports import outputs, terminal
 from pytest_hwbench.reports.annotations import annotations
 from pytest_hwbench.reports.explanation import deserves_explaining
+from pytest_hwbench.reports.tables import wrapped
 from pytest_hwbench.reports.wording import plural
 from pytest_hwbench.verdict.runs import NOTHING_COMPARED, compared_nothing
 
@@ -80,15 +81,17 @@ class Recorder:
             self._muted[case.id] = "its failure is suppressed"
         self._cases.append(case)
         self._checkpoint()
-        if case.measurement is None:
+        if not (case.measurement or case.count):
             return
-        benchmark_adapter.add(self._config, report.nodeid, case)
+        if case.measurement:
+            benchmark_adapter.add(self._config, report.nodeid, case)
         if report.passed and deserves_explaining(case):
             self._remarks.append(carried["explanation"])
         passed = report.passed and case.outcome == "passed"
-        if self._options.save_baseline and passed and not case.measurement.oversubscribed:
+        oversubscribed = case.measurement and case.measurement.oversubscribed
+        if self._options.save_baseline and passed and not oversubscribed:
             try:
-                BaselineStore(self._options.baseline_dir).save(case.measurement)
+                BaselineStore(self._options.baseline_dir).save_case(case)
                 self._saved += 1
             except HwbenchError as error:
                 cure = "; `hwbench accept` can make it from the results" * bool(self._options.json)
@@ -118,9 +121,11 @@ class Recorder:
         if isinstance(sys.exception(), pytest.UsageError):
             causes.append(early_failure.cause())
         errors = [*errors, *self._errors, *review.errors]
-        if (options.comparing or options.save_baseline) and any(case.simulated for case in cases):
+        only_simulated = any(case.simulated for case in cases) and not options.count
+        if (options.comparing or options.save_baseline) and only_simulated:
             errors.append(
-                "a case on a simulated GPU has no speed, so it is never compared or saved"
+                "a case on a simulated GPU has no speed, so it is never compared or saved "
+                "(--hw-count compares its work)"
             )
         must_compare = options.comparing and not review.ref_has_no_benchmark
         if not (errors or causes) and must_compare and compared_nothing(cases):
@@ -162,11 +167,11 @@ class Recorder:
         cases = sorted(self._cases, key=lambda case: case.id)
         if cases:
             reporter.section("hwbench")
-            reporter.line(terminal.tables(cases))
+            reporter.line(terminal.tables(cases, verbose=self._config.option.verbose > 0))
         for remark in terminal.remarks([case for case in cases if not deserves_explaining(case)]):
-            reporter.line(remark)
+            reporter.line(wrapped(remark))
         for remark in self._remarks:
-            reporter.line(remark, yellow=True)
+            reporter.line(wrapped(remark), yellow=True)
         for line in self._edit_lines:
             reporter.line(line, red=self.has_unapproved_edits)
         if os.environ.get("GITHUB_ACTIONS") == "true":

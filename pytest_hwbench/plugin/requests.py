@@ -40,6 +40,7 @@ class Requests:
     ) -> None:
         """`started` is when the run began, on the monotonic clock."""
         self.options = options
+        self.started = started
         self.case = parameters.case(options)
         self.id = ids.case_id(item)
         budget = options.total_budget or math.inf

@@ -37,6 +37,7 @@ class Machines(ExitStack):
             simulate=options.simulate,
             nodes=options.hosts or (),
             launcher=options.launcher,
+            count=options.count,
         )
         return self.enter_context(Hosts(settings))
 

@@ -13,12 +13,15 @@ from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.results import CaseResult, is_named
 from pytest_hwbench.registry.metrics import METRICS, PEAK_MEMORY
 
+_COUNTED_MEMORY_THRESHOLD = 0.01
+
 
 def policy_of(case_id: str, parameters: CaseParameters, options: Options) -> Policy:
     thresholds = dict(options.thresholds) | parameters.thresholds
     given = {name: getattr(options, name, None) for name in Policy.model_fields} | {
         "threshold": thresholds.pop(None, None),
         "thresholds": thresholds,
+        "memory_threshold": options.memory_threshold or options.count * _COUNTED_MEMORY_THRESHOLD,
         "limits": list(dict.fromkeys(map(str, [*options.limits, *parameters.limits]))),
         "waived": any(is_named(case_id, name) for name in options.accept),
     }
@@ -47,6 +50,8 @@ def unmatched_names(
     had.update(PEAK_MEMORY for case in cases if case.simulation)
     limited = {values.limit(text).name for text in config.getoption("hw_limit") or ()}
     given = {values.threshold(text)[0] for text in config.getoption("hw_threshold") or ()}
+    if options.count:  # Rules for speed are left to the runs that time.
+        had.update(x for x in METRICS.all if x not in limited)
     fatal = set() if options.shard else limited | (given - METRICS.all.keys())
     texts = {
         name: f"a threshold or limit names an {unknown('metric', name, sorted(had))}"

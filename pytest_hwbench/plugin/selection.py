@@ -64,7 +64,8 @@ def select(
         marked = [item for item in matrix if item.get_closest_marker(device)]
         try:
             if all(item in found.absent for item in marked):
-                hosts.machine.pool(device, 1)
+                if not options.count:
+                    hosts.machine.pool(device, 1)
                 if marked:
                     raise AbsentHardware(found.absent[marked[0]])
         except AbsentHardware as error:

@@ -230,8 +230,8 @@ class RecordedMetric(Record):
     better: Direction | None
 
 
-class Measurement(Record):
-    """One side's launches of one case, with the conditions that they ran in."""
+class Observation(Record):
+    """One side of one case, with the conditions that it ran in."""
 
     key: Key
     settings: Settings
@@ -239,6 +239,11 @@ class Measurement(Record):
     commit: str | None = None
     environment: Environment
     work: Work
+
+
+class Measurement(Observation):
+    """One side's timed launches."""
+
     peak_flops: Annotated[float, Field(gt=0)] | None = None
     """Of all the devices together, at this precision."""
     task: str = "train"
@@ -267,6 +272,8 @@ class Measurement(Record):
     oversubscribed: bool = False
     """Whether there were more ranks than CPU cores. Such a measurement is never gated."""
     launches: list[Launch] = Field(min_length=1)
+    shared_launches: list[Launch] = []
+    """Launches that ran at once with the other side's, on one core. Only their ratio is used."""
 
     @model_validator(mode="after")
     def _probes_agree(self) -> Self:

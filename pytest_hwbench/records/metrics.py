@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.measurement import Launch, Measurement, RecordedMetric
-from pytest_hwbench.registry.metrics import METRICS, THROUGHPUT, Direction, Metric
+from pytest_hwbench.registry.metrics import COUNTED, METRICS, THROUGHPUT, Direction, Metric
 
 _TIME_UNITS = re.compile(
     r"\b([nuµm]?s|\w*sec(ond)?s?|min(ute)?s?|h|hours?|[kmg]?hz|[fq]ps)\b", re.I
@@ -34,6 +35,11 @@ def observed(measurement: Measurement) -> dict[str, Observed]:
     return found
 
 
+def counted(count: Count) -> dict[str, Observed]:
+    totals = count.counts.totals
+    return {name: Observed(METRICS[name], totals[name], [totals[name]]) for name in COUNTED}
+
+
 def _candidates(measurement: Measurement) -> Iterator[Metric]:
     for metric in METRICS.all.values():
         readable = metric.read or metric.read_watch
@@ -41,7 +47,9 @@ def _candidates(measurement: Measurement) -> Iterator[Metric]:
             unwatched = metric.read_watch and not measurement.watches
             yield replace(metric, threshold=None) if unwatched else metric
     for name, said in measurement.recorded.items():
-        yield replace(METRICS.all.get(name) or _own(name, said), read=_recorded(name))
+        declared = METRICS.all.get(name)
+        own = declared is None or declared.kind == "count"
+        yield replace(_own(name, said) if own else METRICS[name], read=_recorded(name))
     for name, value in measurement.metrics.items():
         better, read = _direction(name), _constant(value)
         yield Metric(name=name, unit="", better=better, threshold=None, kind="quality", read=read)

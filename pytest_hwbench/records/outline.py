@@ -114,6 +114,10 @@ class _Policy(Struct, frozen=True):
     memory_threshold: float = Policy().memory_threshold
 
 
+class _Count(Struct):
+    """A trend reads nothing of a `Count`."""
+
+
 class _Case(Struct):
     """The fields of a `CaseResult` that a trend reads."""
 
@@ -126,6 +130,7 @@ class _Case(Struct):
     error: str | None = None
     policy: _Policy = _Policy()
     measurement: _Measurement | None = None
+    count: _Count | None = None
 
 
 class _Results(Struct):
@@ -148,9 +153,9 @@ def outline(path: Path, data: bytes) -> Run:
     cpu = cpus.pop() if len(cpus) == 1 else None
     conditions = frozenset(key.conditions for _, key in run.cases if key)
     for case, (_, key) in zip(results.cases, run.cases, strict=True):
-        if case.simulated:
+        if case.simulated or case.count:
             kind: MissingKind = "simulated"
-            reason = "it ran on a simulated GPU"
+            reason = "its work was only counted" if case.count else "it ran on a simulated GPU"
         elif case.error or not key:
             kind = "failed" if case.outcome == "failed" else "not-run"
             reason = (case.error or "nothing was measured").strip().partition("\n")[0]

@@ -67,6 +67,28 @@ class LineProfile(Record):
     """Per step, of what was still alive after the last one."""
 
 
+class Site(Record):
+    """What one operator did per step, at one line and in like modules."""
+
+    operator: str
+    module: str
+    """Its name or, for several, their pattern, such as `blocks.*.mlp`."""
+    source: Line | None
+    backward: bool
+    half: bool
+    """Whether its arithmetic is in 16 bits or fewer."""
+    calls: Amount
+    counts: dict[str, Amount]
+    """By metric, where not zero. For the peak, these are its tensors' bytes at that moment."""
+
+
+class Counts(Record):
+    """One rank's work per step, in all and by where it was done."""
+
+    totals: dict[str, Amount]
+    sites: list[Site]
+
+
 class Recompilation(Record):
     """A function that torch.compile compiled again, and the guard that failed."""
 
@@ -102,6 +124,8 @@ class Profile(Record):
     """Its place among a watched job's steps, if it is of a later stretch than the timed steps."""
     lines: list[LineProfile] = Field(default_factory=list)
     stacks: list[Stack] = Field(default_factory=list)
+    counts: Counts | None = None
+    """On a GPU. A site has one launch per operator, and the totals have the true number."""
 
     @property
     def slowest_rank(self) -> int:

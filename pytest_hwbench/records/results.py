@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field, PositiveInt
 
 from pytest_hwbench.records.base import Record
+from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.judgement import (
     Change,
     Judgement,
@@ -14,8 +15,8 @@ from pytest_hwbench.records.judgement import (
     Policy,
     Verdict,
 )
-from pytest_hwbench.records.measurement import Measurement
-from pytest_hwbench.records.metrics import observed
+from pytest_hwbench.records.measurement import Measurement, Observation
+from pytest_hwbench.records.metrics import Observed, observed
 from pytest_hwbench.registry.metrics import Direction, Kind
 
 TOP_METRICS = (
@@ -35,6 +36,7 @@ class Comparison(Record):
     """The other side, in words."""
     judgement: Judgement
     reference: Measurement | None = None
+    reference_count: Count | None = None
 
 
 class Simulation(Record):
@@ -80,12 +82,21 @@ class CaseResult(Record):
     slowest_host: str | None = None
     traces: list[str] = Field(default_factory=list)
     """The slowest rank's trace on each side, where it was saved."""
+    command: list[str] = Field(default_factory=list)
+    """The words that run only this case. A mode's flag would follow the first two."""
     policy: Policy = Policy()
     comparison: Comparison | None = None
     measurement: Measurement | None = None
     simulated: bool = False
-    """Whether it ran on a simulated GPU. It then has no speed, verdict or measurement."""
+    """Whether it ran on a simulated GPU. It then has no speed and no measurement."""
     simulation: Simulation | None = None
+    count: Count | None = None
+    """Under `--hw-count`, in place of a measurement."""
+
+    @property
+    def observation(self) -> Observation | None:
+        """What it ran on and with, whether it was timed, counted or only simulated."""
+        return self.simulation.candidate if self.simulation else self.measurement or self.count
 
     @property
     def further_metrics(self) -> dict[str, MetricResult]:
@@ -102,20 +113,8 @@ class CaseResult(Record):
     ) -> "CaseResult":
         judgement = comparison.judgement if comparison else None
         profile = measurement.profile if measurement.settings.world_size > 1 else None
-        judged = judgement.metrics if judgement else {}
-        metrics = {
-            name: MetricResult(
-                **dict(judged.get(name, {})),
-                value=each.value,
-                unit=each.metric.unit,
-                better=each.metric.better,
-                kind=each.metric.kind,
-                threshold=policy.threshold_of(each.metric),
-            )
-            for name, each in observed(measurement).items()
-        }
         return cls(
-            metrics=metrics,
+            metrics=metric_results(observed(measurement), judgement, policy),
             slowest_rank=profile.slowest_rank if profile else None,
             slowest_host=profile.ranks[profile.slowest_rank].host if profile else None,
             id=measurement.key.id,
@@ -134,6 +133,23 @@ class CaseResult(Record):
             comparison=comparison,
             measurement=measurement,
         )
+
+
+def metric_results(
+    found: dict[str, Observed], judgement: Judgement | None, policy: Policy
+) -> dict[str, MetricResult]:
+    judged = judgement.metrics if judgement else {}
+    return {
+        name: MetricResult(
+            **dict(judged.get(name, {})),
+            value=each.value,
+            unit=each.metric.unit,
+            better=each.metric.better,
+            kind=each.metric.kind,
+            threshold=policy.threshold_of(each.metric),
+        )
+        for name, each in found.items()
+    }
 
 
 class Shard(Record):

@@ -84,6 +84,8 @@ class Device:
     has_watchdog: bool = False
     """Whether a collective times out if its ranks are paused right after it."""
     can_be_simulated: bool = False
+    computes_in_caller: bool = False
+    """Whether the thread that calls an operator also computes it, as on a CPU."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Set in every worker's environment."""
     precision_overrides: tuple[str, ...] = ()

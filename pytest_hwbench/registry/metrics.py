@@ -14,9 +14,16 @@ JOB_SECONDS = "job_seconds"
 FIRST_STEP = "seconds_to_first_step"
 MEMORY_GROWTH = "memory_growth_bytes"
 """These three come from watching a job."""
+FLOPS = "flops"
+BYTES_MOVED = "bytes_moved"
+KERNEL_LAUNCHES = "kernel_launches"
+HOST_SYNCS = "host_syncs"
+COLLECTIVE_BYTES = "collective_bytes"
+COUNTED = (FLOPS, BYTES_MOVED, KERNEL_LAUNCHES, HOST_SYNCS, COLLECTIVE_BYTES, PEAK_MEMORY)
+"""What is counted of a step."""
 
 Direction = Literal["higher", "lower"]
-Kind = Literal["rate", "time", "amount", "peak", "quality"]
+Kind = Literal["rate", "time", "amount", "peak", "quality", "count"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +43,7 @@ class Metric:
     amount   it does not depend on the machine's speed
     peak     it must be worse in every launch, and by more than `slack`
     quality  an evaluation's figure, which is allowed its sampling error
+    count    it is counted exactly, by `--hw-count`
     """
     read: Callable[[Any], float | None] | None = None
     """From a `Launch` to its value or, for a rate, its total work. With None, it is recorded."""

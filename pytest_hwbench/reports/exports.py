@@ -13,7 +13,8 @@ from pytest_hwbench.records.measurement import Key, Measurement
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.registry.metrics import Direction
 from pytest_hwbench.reports import overview
-from pytest_hwbench.reports.explanation import causes, cautions
+from pytest_hwbench.reports.evidence import cautions
+from pytest_hwbench.reports.explanation import causes
 from pytest_hwbench.reports.wording import clipped, number, printable, series_conditions
 
 _FIGURES = (

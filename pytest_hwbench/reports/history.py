@@ -5,11 +5,10 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tabulate import tabulate
-
-from pytest_hwbench.records.measurement import Key
 from pytest_hwbench.records.outline import NightlyResult
+from pytest_hwbench.reports.commands import options_for
 from pytest_hwbench.reports.overview import machine_name
+from pytest_hwbench.reports.tables import short_ids, table
 from pytest_hwbench.reports.wording import (
     bracketed,
     clipped,
@@ -95,21 +94,23 @@ def history_headline(history: History) -> str:
 
 
 def history_report(history: History) -> str:
+    ids = short_ids([trend.key.id for trend in history.trends])
     rows = [
-        [
-            printable(trend.key.id),
-            printable(machine_name(trend.key.hardware)),
-            scale_label(trend.key),
-            printable(data_label(trend.key)),
-            len(trend.nights),
-            _day(trend.nights[-1]),
-            number(trend.nights[-1].samples_per_second),
-            state(trend),
-        ]
+        {
+            "case": ids[trend.key.id],
+            "machine": machine_name(trend.key.hardware),
+            "scale": scale_label(trend.key),
+            "data": data_label(trend.key),
+            "nights": str(len(trend.nights)),
+            "last": _day(trend.nights[-1]),
+            "samples/s": number(trend.nights[-1].samples_per_second),
+            "trend": state(trend),
+        }
         for trend in history.trends
     ]
-    headers = ["case", "machine", "scale", "data", "nights", "last", "samples/s", "trend"]
-    parts = [tabulate(rows, headers, disable_numparse=True)] if rows else []
+    optional = ("machine", "samples/s", "nights", "last", "scale", "data")
+    left = ("case", "machine", "scale", "data", "trend")
+    parts = [table(rows, left=left, optional=optional)] if rows else []
     for trend in history.trends:
         if found := findings(trend):
             key = trend.key
@@ -246,19 +247,9 @@ def _bisection(trend: Trend, shift: ChangePoint, *flags: str) -> Iterator[str]:
     good, bad = (x.commit and x.commit.removesuffix("+") for x in (shift.before, shift.after))
     suspect = shift.kind == "step" and shift.cause == "code" and shift.own_change < 0
     if suspect and good and bad and good != bad:
-        command = ["hwbench", "bisect", good, bad, "-k", trend.key.id, *flags, *_options(trend.key)]
+        command = ["hwbench", "bisect", good, bad, "-k", trend.key.id, *flags]
+        command += ["--", *options] if (options := options_for(trend.key)) else []
         yield f"to find it: {shlex.join(command)}"
-
-
-def _options(key: Key) -> list[str]:
-    """What pytest needs to measure the same series."""
-    usual = "small" if key.hardware.is_cpu else "full"
-    options = [f"--hw-scale={key.scale}"] if key.scale != usual else []
-    if key.data != "synthetic":  # Of a folder, a key holds only the name.
-        options.append(f"--hw-data={key.data.replace('local:', 'PATH/TO/', 1)}")
-    if key.weights != "seeded":
-        options.append(f"--hw-weights={key.weights}")
-    return ["--", *options] if options else []
 
 
 def _commits(before: NightlyResult, after: NightlyResult) -> str:

@@ -10,7 +10,8 @@ from itertools import accumulate
 
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.reports import overview
-from pytest_hwbench.reports.explanation import cautions, deserves_explaining, observations
+from pytest_hwbench.reports.evidence import cautions_of, observations_of
+from pytest_hwbench.reports.explanation import deserves_explaining
 from pytest_hwbench.reports.scaling import scaling_series
 from pytest_hwbench.reports.wording import (
     clipped,
@@ -90,11 +91,13 @@ def _setting(results: Results) -> str:
     measured = [case.measurement for case in results.cases if case.measurement]
     mixed = overview.mixed_commits(results.cases)
     simulated = [case.simulation.candidate for case in results.cases if case.simulation]
+    counted = [case.count for case in results.cases if case.count]
     facts = {
         "Measured on": {overview.machine_name(each.key.hardware) for each in measured},
         "Simulated, with no speed, on": {overview.machine_name(x.key.hardware) for x in simulated},
+        "Counted, with no speed, on": {overview.machine_name(x.key.hardware) for x in counted},
         "Commits differ:" if mixed else "Commit": set(commits(results.cases)),
-        "Conditions:": {conditions(each.key) for each in [*measured, *simulated]} - {""},
+        "Conditions:": {conditions(each.key) for each in [*measured, *simulated, *counted]} - {""},
     }
     sentences = [f"{label} {_some(values)}." for label, values in facts.items() if values]
     if results.shard:
@@ -157,11 +160,15 @@ def _row(case: CaseResult, *, name_machine: bool) -> dict[str, str | None]:
     if key := overview.key_of(case):
         machine = _code(overview.machine_name(key.hardware)) if name_machine else None
         ran_as = scale_and_data(key) and _code(scale_and_data(key))
-    if case.simulated and case.peak_memory_bytes is not None:
+    if case.simulation and case.peak_memory_bytes is not None:
         notes = [f"peak memory {mebibytes(case.peak_memory_bytes)} MiB"]
-    elif measurement := case.measurement:
-        seen = [text for label, text in observations(measurement) if label != "devices"]
-        notes = [*cautions(measurement), *seen]
+    elif case.measurement or case.count:
+        seen = [
+            f"estimate: {text}" if label == "estimate" else text
+            for label, text in observations_of(case)
+            if label != "devices"
+        ]
+        notes = [*cautions_of(case), *seen]
     elif case.outcome == "not-run" and case.error:
         notes = [case.error]
     return {

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pytest_hwbench.records.counts import ANY_HOST
 from pytest_hwbench.records.measurement import Hardware, Key
 from pytest_hwbench.records.results import CaseResult, MetricResult, Results
 from pytest_hwbench.reports.explanation import explain
@@ -23,23 +24,31 @@ def standing(case: CaseResult) -> str:
     """Its outcome, with the cases that say nothing about speed kept out of the passed ones."""
     if case.outcome in ("failed", "not-run"):
         return case.outcome
-    if case.simulated:
+    if case.simulated and not case.count:
         return "simulated"
     return "inconclusive" if case.verdict == "inconclusive" else case.outcome
 
 
 def key_of(case: CaseResult) -> Key | None:
     """What a case ran on, for real or in a simulation."""
-    side = case.simulation.candidate if case.simulation else case.measurement
-    return side.key if side else None
+    return case.observation.key if case.observation else None
 
 
 def worst_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
     def rank(case: CaseResult) -> tuple[int, bool, float]:
-        change = case.change.estimate if case.change else 0.0
-        return _STANDINGS.index(standing(case)), case.verdict != "regressed", change
+        return _STANDINGS.index(standing(case)), case.verdict != "regressed", -_harm(case)
 
     return sorted(cases, key=rank)
+
+
+def _harm(case: CaseResult) -> float:
+    """The largest relative change for the worse, in throughput or in a metric that regressed."""
+    others = [
+        abs(metric.change.estimate) if metric.change else 1.0
+        for metric in case.metrics.values()
+        if metric.verdict == "regressed" and metric.kind != "rate"
+    ]
+    return max([-case.change.estimate if case.change else 0.0, *others])
 
 
 def status(results: Results) -> str:
@@ -66,7 +75,8 @@ def tally(cases: Sequence[CaseResult]) -> str:
     others = Counter(map(verdict_label, cases))
     shown = others.pop("unchanged", 0) + others.pop("improved", 0)
     rest = "; ".join(f"{count} {label}" for label, count in sorted(others.items()))
-    return f"Shown to be no slower: {shown} of {plural(len(cases), 'case')}" + (
+    claim = "do no more work" if any(case.count for case in cases) else "be no slower"
+    return f"Shown to {claim}: {shown} of {plural(len(cases), 'case')}" + (
         f" ({rest})." if rest else "."
     )
 
@@ -80,14 +90,14 @@ def mixed_commits(cases: Sequence[CaseResult]) -> str:
 def verdict_label(case: CaseResult) -> str:
     if case.outcome == "not-run":
         return "not run"
-    if case.simulated:
+    if case.simulated and not case.count:
         return "simulated, error" if case.error else "simulated"
     if case.error:
         return f"{case.verdict}, error" if case.verdict else "error"
     waived = " (waived)" if case.policy.waived and case.outcome == "warned" else ""
     if case.broken_limits:
         return f"{case.verdict}, beyond a limit" if case.verdict else "beyond a limit"
-    return f"{case.verdict or 'measured'}{waived}"
+    return f"{case.verdict or ('counted' if case.count else 'measured')}{waived}"
 
 
 def shown_metrics(case: CaseResult) -> dict[str, MetricResult]:
@@ -96,6 +106,7 @@ def shown_metrics(case: CaseResult) -> dict[str, MetricResult]:
         name: metric
         for name, metric in case.metrics.items()
         if name in case.policy.thresholds
+        or case.count
         or (metric.kind != "rate" and metric.verdict not in (None, "unchanged"))
         or (metric.kind != "quality" and name in case.further_metrics)
     }
@@ -120,13 +131,17 @@ def accept_command(case: CaseResult) -> str:
     return shlex.join(["hwbench", "accept", "RESULTS.json", "-k", case.id, "--reason", "TEXT"])
 
 
-def explanation(case: CaseResult, record_command: str | None = None) -> str:
-    text = explain(case, record_command or accept_command(case))
+def explanation(
+    case: CaseResult, record_command: str | None = None, *, verbose: bool = True
+) -> str:
+    text = explain(case, record_command or accept_command(case), verbose=verbose)
     # A test can fail an assertion of its own after it got a verdict.
     return f"{text}\n  error:   {case.error}" if case.error and case.error not in text else text
 
 
 def machine_name(hardware: Hardware) -> str:
+    if hardware.cpu == ANY_HOST:
+        return f"{'a CPU' if hardware.is_cpu else f'a simulated {hardware.device}'} (counted)"
     if hardware.is_cpu:
         return hardware.cpu
     memory = f" {hardware.memory_gib} GiB" if hardware.memory_gib else ""

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from tabulate import tabulate
-
 from pytest_hwbench.records.results import CaseResult, Results
-from pytest_hwbench.reports.explanation import cautions, deserves_explaining, observations
+from pytest_hwbench.reports.evidence import cautions_of, observations_of
+from pytest_hwbench.reports.explanation import deserves_explaining
 from pytest_hwbench.reports.overview import (
     EDIT_KINDS,
     accept_command,
@@ -17,7 +16,9 @@ from pytest_hwbench.reports.overview import (
     verdict_label,
 )
 from pytest_hwbench.reports.scaling import scaling_series
+from pytest_hwbench.reports.tables import Row, short_ids, table, wrapped
 from pytest_hwbench.reports.wording import (
+    conditions,
     data_label,
     dollars,
     duration,
@@ -29,54 +30,69 @@ from pytest_hwbench.reports.wording import (
     signed_change,
 )
 
-_TEXT_COLUMNS = ("case", "scale", "data", "metric", "verdict")
+_TEXT_COLUMNS = ("case", "scale", "data", "metric", "verdict", "bound by")
+_OPTIONAL_COLUMNS = (
+    *("scale", "data", "samples/s", "net of machine", "peak MiB", "bound by", "tokens/s", "MFU"),
+    *("epoch", "cost/epoch", "input", "first step", "launches"),
+)
+"""The first are the last to be left out of a narrow terminal."""
 
 
 def results_report(
-    results: Results, record_command: Callable[[CaseResult], str] = accept_command
+    results: Results,
+    record_command: Callable[[CaseResult], str] = accept_command,
+    *,
+    verbose: bool = False,
 ) -> str:
     """All that saved results have to say."""
     cases = results.cases
     explained = [case for case in cases if deserves_explaining(case)]
     parts = [
-        tables(cases),
         mixed_commits(cases),
-        *(explanation(case, record_command(case)) for case in explained),
+        *(explanation(case, record_command(case), verbose=verbose) for case in explained),
         "\n".join(remarks([case for case in cases if not deserves_explaining(case)])),
         "\n".join([*edit_lines(results), *(f"hwbench: ERROR: {x}" for x in results.errors)]),
     ]
-    return printable("\n\n".join(filter(None, parts)))
-
-
-def tables(cases: Sequence[CaseResult]) -> str:
-    ran = [case for case in cases if case.outcome != "not-run"]
-    return "\n\n".join(
-        filter(
-            None, [results_table(ran), _table(metric_rows(ran)), scaling_table(ran), tally(cases)]
-        )
+    return printable(
+        "\n\n".join(filter(None, [tables(cases, verbose=verbose), *map(wrapped, parts)]))
     )
 
 
-def results_table(cases: Sequence[CaseResult]) -> str:
-    return _table([_row(case) for case in cases])
+def tables(cases: Sequence[CaseResult], *, verbose: bool = False) -> str:
+    """With `verbose`, the columns that don't fit follow in further tables."""
+    ran = [case for case in cases if case.outcome != "not-run"]
+    parts = [results_table(ran, verbose=verbose), _metric_tables(ran), scaling_table(ran)]
+    return "\n\n".join(filter(None, [*parts, wrapped(tally(cases))]))
+
+
+def results_table(cases: Sequence[CaseResult], *, verbose: bool = False) -> str:
+    ids = short_ids([case.id for case in cases])
+    rows = [{"case": ids[case.id], **_row(case)} for case in cases]
+    shared = {conditions(key) for case in cases if (key := key_of(case))}
+    if len(shared) == 1:  # It is said once, under the table.
+        rows = [row | {"scale": None, "data": None} for row in rows]
+    text = table(rows, left=_TEXT_COLUMNS, optional=_OPTIONAL_COLUMNS, whole=verbose)
+    caption = shared.pop() if len(shared) == 1 else ""
+    return f"{text}\n{printable(f'({caption})')}" if caption else text
 
 
 def scaling_table(cases: Sequence[CaseResult]) -> str:
-    return _table(
-        [
-            {
-                "case": series.name,
-                "scale": scale_label(series.key),
-                "data": data_label(series.key),
-                "world size": str(point.world_size),
-                "samples/s": number(point.samples_per_second),
-                "speed-up": f"{point.speedup:.2f}",
-                "efficiency": f"{point.efficiency:.0%}",
-            }
-            for series in scaling_series(cases)
-            for point in series.points
-        ]
-    )
+    found = scaling_series(cases)
+    names = short_ids([series.name for series in found])
+    rows = [
+        {
+            "case": names[series.name],
+            "scale": scale_label(series.key),
+            "data": data_label(series.key),
+            "world size": str(point.world_size),
+            "samples/s": number(point.samples_per_second),
+            "speed-up": f"{point.speedup:.2f}",
+            "efficiency": f"{point.efficiency:.0%}",
+        }
+        for series in found
+        for point in series.points
+    ]
+    return table(rows, left=_TEXT_COLUMNS, optional=("samples/s", "scale", "data"))
 
 
 def remarks(cases: Sequence[CaseResult]) -> list[str]:
@@ -84,8 +100,7 @@ def remarks(cases: Sequence[CaseResult]) -> list[str]:
     lines = [
         f"{case.id}: {text}"
         for case in cases
-        if (measurement := case.measurement)
-        for text in [*(f"{k}: {v}" for k, v in observations(measurement)), *cautions(measurement)]
+        for text in [*(f"{k}: {v}" for k, v in observations_of(case)), *cautions_of(case)]
     ]
     if count := sum(case.simulated for case in cases):
         lines.append(f"{plural(count, 'case')} ran on a simulated GPU, which gives no speed")
@@ -105,53 +120,37 @@ def edit_lines(results: Results) -> list[str]:
     ]
 
 
-def _table(rows: list[dict[str, str | None]]) -> str:
-    if not rows:
-        return ""
-    columns = [name for name in max(rows, key=len) if any(row.get(name) for row in rows)]
-    return tabulate(
-        [[printable(row.get(name) or "-") for name in columns] for row in rows],
-        headers=columns,
-        colalign=["left" if name in _TEXT_COLUMNS else "right" for name in columns],
-        disable_numparse=True,
+def _metric_tables(cases: Sequence[CaseResult]) -> str:
+    """One for each case, under its id."""
+    return "\n\n".join(
+        printable(case.id)
+        + "\n"
+        + table([row | {"case": None} for row in rows], left=_TEXT_COLUMNS, optional=["before"])
+        for case in cases
+        if (rows := metric_rows([case]))
     )
 
 
-def _row(case: CaseResult) -> dict[str, str | None]:
+def _row(case: CaseResult) -> Row:
+    key, peak = key_of(case), case.peak_memory_bytes
+    judged = case.verdict or case.outcome == "failed" or case.error or case.simulated or case.count
+    estimates = case.count.estimates if case.count else []
     measurement = case.measurement
-    verdict = (
-        verdict_label(case)
-        if case.verdict or case.outcome == "failed" or case.error or case.simulated
-        else None
-    )
-    if case.simulated:
-        key, peak = key_of(case), case.peak_memory_bytes
-        return {
-            "case": case.id,
-            "scale": scale_label(key) if key else None,
-            "data": data_label(key) if key else None,
-            "peak MiB": None if peak is None else mebibytes(peak),
-            "verdict": verdict,
-        }
-    if measurement is None:
-        return {"case": case.id, "verdict": verdict}
-    tokens, mfu = measurement.tokens_per_second, measurement.mfu
-    epoch, cost = measurement.seconds_per_epoch, measurement.cost_per_epoch
-    wait, peak = measurement.input_share, measurement.peak_memory_bytes
+    wait, first = measurement and measurement.input_share, case.seconds_to_first_step
     return {
-        "case": case.id,
-        "scale": scale_label(measurement.key),
-        "data": data_label(measurement.key),
-        "samples/s": number(measurement.samples_per_second),
-        "tokens/s": number(tokens) if tokens else None,
-        "MFU": f"{mfu:.1%}" if mfu else None,
-        "epoch": duration(epoch) if epoch else None,
-        "cost/epoch": dollars(cost) if cost else None,
+        "scale": scale_label(key) if key else None,
+        "data": data_label(key) if key else None,
+        "samples/s": number(case.samples_per_second) if case.samples_per_second else None,
+        "tokens/s": number(case.tokens_per_second) if case.tokens_per_second else None,
+        "MFU": f"{case.mfu:.1%}" if case.mfu else None,
+        "epoch": duration(case.seconds_per_epoch) if case.seconds_per_epoch else None,
+        "cost/epoch": dollars(case.cost_per_epoch) if case.cost_per_epoch else None,
         "input": None if wait is None else f"{wait:.0%}",
         "peak MiB": None if peak is None else mebibytes(peak),
-        "first step": f"{measurement.seconds_to_first_step:.2f} s",
-        "launches": str(len(measurement.launches)),
+        "bound by": f"{estimates[0].bound} (estimate)" if estimates else None,
+        "first step": f"{first:.2f} s" if first else None,
+        "launches": measurement and str(len([*measurement.launches, *measurement.shared_launches])),
         "change": signed_change(case.change) if case.change else None,
         "net of machine": signed_change(case.adjusted_change) if case.adjusted_change else None,
-        "verdict": verdict,
+        "verdict": verdict_label(case) if judged else None,
     }

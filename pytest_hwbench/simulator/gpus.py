@@ -97,6 +97,7 @@ class SimulatedGpus:
         self, gpus: Sequence[SimulatedGpu], folder: Path, *, cuda_version: int = 99_000
     ) -> None:
         """`cuda_version` is the newest that the driver runs, as in 12060. With 0 there is none."""
+        self.gpus = gpus
         self._folder = folder
         self._cuda: Path | None = None
         self._nvml = build.nvml_library(old=any(gpu.old_nvml for gpu in gpus))

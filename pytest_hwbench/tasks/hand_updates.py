@@ -1,5 +1,6 @@
 """Finding the steps of a script that updates its parameters itself, with no `torch.optim`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ class HandUpdates:
     it is done only until two updates have been seen.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, writes: Callable[[torch.Tensor], int] | None = None) -> None:
+        """`writes` counts a tensor's updates, on a device that has no values."""
+        self._writes = writes
         self.parameters: list[torch.Tensor] = []
         self._norms: list[float] = []
         self._updates = 0
@@ -36,6 +39,8 @@ class HandUpdates:
         return ended
 
     def _measure(self) -> list[float]:
+        if self._writes:
+            return list(map(self._writes, self.parameters))
         flat = [x.detach().float() for x in self.parameters]
         return [float(figure.nan_to_num()) for x in flat for figure in (x.norm(), x.sum())]
 

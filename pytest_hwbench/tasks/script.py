@@ -78,7 +78,8 @@ class _Watcher:
         self._step = Step(None, 0)
         self._declared = False
         self._from_model = False
-        self._by_hand: HandUpdates | None = HandUpdates()
+        values = clock.counter and clock.counter.values
+        self._by_hand: HandUpdates | None = HandUpdates(values.writes if values else None)
         self._loader: _Loader | None = None
         self._fetched: deque[tuple[int, int | None]] = deque()
         """The samples and tokens of batches that no backward pass has followed yet."""

@@ -5,7 +5,7 @@ from statistics import median
 
 from pytest_hwbench.records.judgement import Culprit, Judgement
 from pytest_hwbench.records.measurement import POWER_CAP, Measurement
-from pytest_hwbench.records.profile import Operator, Phase, Profile, Recompilation
+from pytest_hwbench.records.profile import Counts, Operator, Phase, Profile, Recompilation
 from pytest_hwbench.registry.metrics import (
     FIRST_STEP,
     JOB_SECONDS,
@@ -13,7 +13,7 @@ from pytest_hwbench.registry.metrics import (
     METRICS,
     PEAK_MEMORY,
 )
-from pytest_hwbench.verdict import culprits
+from pytest_hwbench.verdict import culprits, sites
 from pytest_hwbench.verdict.timeline import Timeline, milliseconds
 from pytest_hwbench.verdict.training import new_fallbacks
 
@@ -23,6 +23,7 @@ _PHASE_SHARE = 0.2
 _OPERATOR_SHARE = 0.1
 _SHOWN_OPERATORS = 3
 _CLOCK_FALL = 0.03
+_COUNT_GROWTH = 0.005
 _MANY_RECOMPILATIONS = 5
 
 
@@ -46,6 +47,9 @@ def diagnose(
         if vague:
             lines = in_steps or lines
             causes += _in_steps(old, new, *seconds, on_cpu=on_cpu, named=bool(lines))
+    if seconds and old and new and old.counts and new.counts:
+        lines, more = _counted(old.counts, new.counts, lines)
+        causes += more
     if slower_steps or slow_job_metric(judgement):
         lines = culprits.recompiled(_recompilations(reference), _recompilations(candidate), lines)
     if new and (gained := memory_gained(judgement)):
@@ -77,6 +81,18 @@ def memory_gained(judgement: Judgement) -> float:
         ),
         default=0,
     )
+
+
+def _counted(old: Counts, new: Counts, lines: list[Culprit]) -> tuple[list[Culprit], list[str]]:
+    """What grew in a step's counted work, and its lines if the times have named none."""
+    grown = [
+        name
+        for name, before in old.totals.items()
+        if name != PEAK_MEMORY and new.totals.get(name, 0) > before * (1 + _COUNT_GROWTH)
+    ]
+    found, causes = sites.explain(old, new, grown)
+    totals = "; ".join(sites.worded(x, old.totals[x], new.totals[x]) for x in grown)
+    return lines or found, [f"counted per step: {totals}", *causes] if grown else []
 
 
 def _in_job(

@@ -1,12 +1,12 @@
 """From two measurements to a verdict, and from a verdict to a test's outcome."""
 
 from pytest_hwbench.records.judgement import Judgement, Method, Outcome, Policy, Verdict
-from pytest_hwbench.records.measurement import Key, Measurement
+from pytest_hwbench.records.measurement import Key, Measurement, Observation
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.registry.metrics import JOB_SECONDS
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict import diagnosis, speed, training, work
+from pytest_hwbench.verdict import diagnosis, sharing, speed, training, work
 from pytest_hwbench.verdict.job import JOB_METRICS
 from pytest_hwbench.verdict.metrics import MetricComparison, broken_limits, worst
 from pytest_hwbench.verdict.timeline import without_one_offs
@@ -24,8 +24,10 @@ def judge(
     if launches < MIN_LAUNCHES:
         lack = f"a verdict needs {MIN_LAUNCHES} launches a side, and one side has {launches}"
         return Judgement(verdict="inconclusive", findings=[lack])
-    old, new, one_offs = without_one_offs(reference, candidate)
-    metrics = MetricComparison(old, new, method, policy)
+    shared = None if method == "stored" else sharing.sides(reference, candidate)
+    old, new, one_offs = without_one_offs(*(shared or (reference, candidate)))
+    noise = speed.SHARED_LAUNCH_NOISE if shared else speed.LAUNCH_NOISE
+    metrics = MetricComparison(old, new, method, policy, noise)
     if changes := metrics.redefinitions():
         return Judgement(verdict="work-changed", findings=changes)
     judgement, policy = metrics.throughput(), metrics.policy
@@ -36,6 +38,7 @@ def judge(
     if doubts and verdict == "improved":
         verdict = "unchanged"
     judged, review = metrics.judge(judgement.model_copy(update={"verdict": verdict}))
+    judged = sharing.at_own_speed(judged, candidate) if shared else judged
     review = training.review(reference, candidate) + review
     if candidate.watch_error:
         review.warnings.append("a watch of the job could not start")
@@ -94,16 +97,17 @@ def compare_stored(
 ) -> Comparison:
     """`others` are the keys that the case does have baselines for."""
     if baseline is None:
-        return Comparison(
-            method="stored", against="", judgement=_no_baseline(candidate.key, others)
-        )
+        return without_baseline(candidate.key, others)
+    return compare(baseline, candidate, policy, "stored", baseline_name(baseline))
+
+
+def baseline_name(baseline: Observation) -> str:
     date = baseline.recorded_at
     commit = f" (commit {baseline.commit})" if baseline.commit else ""
-    against = f"the baseline of {date.day} {date:%B %Y}{commit}"
-    return compare(baseline, candidate, policy, "stored", against)
+    return f"the baseline of {date.day} {date:%B %Y}{commit}"
 
 
-def _no_baseline(wanted: Key, stored: list[Key]) -> Judgement:
+def without_baseline(wanted: Key, stored: list[Key]) -> Comparison:
     def flat(key: Key) -> dict[str, object]:
         return key.model_dump(exclude={"id", "hardware", "ignores"}) | key.hardware.model_dump()
 
@@ -116,9 +120,9 @@ def _no_baseline(wanted: Key, stored: list[Key]) -> Judgement:
         )
         for key in stored
     ]
-    return Judgement(
-        verdict="no-baseline", findings=findings or ["nothing is stored for this case"]
-    )
+    findings = findings or ["nothing is stored for this case"]
+    judgement = Judgement(verdict="no-baseline", findings=findings)
+    return Comparison(method="stored", against="", judgement=judgement)
 
 
 def is_too_slow(judgement: Judgement, policy: Policy) -> bool:
@@ -170,18 +174,20 @@ def fails(judgement: Judgement, policy: Policy) -> bool:
 
 
 def conclude(measurement: Measurement, comparison: Comparison | None, policy: Policy) -> CaseResult:
-    """No waiver covers a broken limit, which holds whatever the other side does."""
     policy = policy_for(measurement, policy)
     judgement = comparison.judgement if comparison else None
     broken = (
         [] if measurement.oversubscribed else broken_limits(observed(measurement), policy.limits)
     )
-    outcome: Outcome = "passed"
-    if broken:
-        outcome = "failed"
-    elif judgement and fails(judgement, policy):
-        outcome = "warned" if policy.waived else "failed"
-    elif judgement and (judgement.warnings or judgement.verdict in _WARNED):
-        outcome = "warned"
-    case = CaseResult.of(measurement, policy, comparison, outcome)
+    case = CaseResult.of(measurement, policy, comparison, outcome_of(judgement, policy, broken))
     return case.model_copy(update={"broken_limits": broken})
+
+
+def outcome_of(judgement: Judgement | None, policy: Policy, broken: list[str]) -> Outcome:
+    """No waiver covers a broken limit, which holds whatever the other side does."""
+    if broken:
+        return "failed"
+    if judgement and fails(judgement, policy):
+        return "warned" if policy.waived else "failed"
+    warned = judgement and (judgement.warnings or judgement.verdict in _WARNED)
+    return "warned" if warned else "passed"

@@ -61,8 +61,14 @@ class MetricComparison:
     """All the metrics of two measurements. Those that can fail by chance share one error rate."""
 
     def __init__(
-        self, reference: Measurement, candidate: Measurement, method: Method, policy: Policy
+        self,
+        reference: Measurement,
+        candidate: Measurement,
+        method: Method,
+        policy: Policy,
+        launch_noise: float = speed.LAUNCH_NOISE,
     ) -> None:
+        self._launch_noise = launch_noise
         self._sides = reference, candidate
         self._watched = bool(reference.watches and candidate.watches)
         self._judge_speed = speed.judge_stored if method == "stored" else speed.judge_paired
@@ -96,7 +102,7 @@ class MetricComparison:
         ]
 
     def throughput(self) -> Judgement:
-        timing = speed.Timing(tests=self._tests)
+        timing = speed.Timing(noise=self._launch_noise, tests=self._tests)
         return self._judge_speed(*self._sides, self.policy.threshold, self.policy.launches, timing)
 
     def judge(self, throughput: Judgement) -> tuple[dict[str, MetricJudgement], Review]:

@@ -25,7 +25,7 @@ def compared_nothing(cases: list[CaseResult]) -> bool:
 
 
 def commits(cases: Sequence[CaseResult]) -> list[str]:
-    sides = [case.simulation.candidate if case.simulation else case.measurement for case in cases]
+    sides = [case.observation for case in cases]
     return sorted({side.commit for side in sides if side and side.commit})
 
 

@@ -26,15 +26,30 @@ class Sampling:
     exactly: int | None = None
     """Launches to take whatever the budget and the verdict."""
 
+    def seconds_left(self, launches: int, seconds: float) -> float:
+        """The most that further launches will take, going by those so far."""
+        needed = ((self.exactly or self.wanted or MAX_LAUNCHES) - launches) * seconds / launches
+        return max(0, needed if self.exactly else min(needed, self.budget_seconds - seconds))
+
     def is_over(
-        self, launches: int, seconds: float, verdict: Verdict | None, unfit: int = 0
+        self,
+        launches: int,
+        seconds: float,
+        verdict: Verdict | None,
+        unfit: int = 0,
+        *,
+        earlier: int = 0,
     ) -> bool:
-        """`unfit` launches don't count toward those that are wanted."""
+        """Return whether to stop launching. `unfit` launches don't count toward the target.
+
+        `seconds` also covers some `earlier` launches of another kind.
+        """
         if self.exactly:
             return launches >= self.exactly
         if launches < MIN_LAUNCHES:
             return False
-        if launches >= MAX_LAUNCHES or seconds * (launches + 1) / launches > self.budget_seconds:
+        with_next = seconds + seconds / (launches + earlier)
+        if launches >= MAX_LAUNCHES or with_next > self.budget_seconds:
             return True
         if self.wanted:
             return launches - unfit >= self.wanted or unfit == launches >= _FEWEST_COMPARED

@@ -18,6 +18,7 @@ DRIFT_NOISE = 0.012
 PROBE_ERROR = 0.12
 # The luck that a launch's steps share, and so can't show. It is assumed only of a few launches.
 LAUNCH_NOISE = 0.03
+SHARED_LAUNCH_NOISE = 0.006
 PROBE_WEIGHTS = {"compute": 0.45, "memory": 0.3, "dispatch": 0.25, "all_reduce": 0.1}
 _PROBED_LIBRARIES = ("torch", "python", "cuda", "cudnn", "torch_xla", "torch-neuronx", "neuronx-cc")
 

@@ -1,13 +1,13 @@
 """Whether two sides do the same work in a step, so that their speeds compare."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
-from pytest_hwbench.records.measurement import Launch, Measurement, Work
+from pytest_hwbench.records.measurement import Launch, Measurement, Observation, Work
 from pytest_hwbench.verdict.interval import FALSE_ALARM_RATE
 
 # Neighbouring batches can be alike, as in a sampler that groups by length. So where sizes vary,
@@ -44,27 +44,33 @@ def recounted(reference: Measurement, candidate: Measurement) -> Measurement:
     return reference.model_copy(update={"work": work, "launches": launches})
 
 
+def declared_changes(
+    reference: Observation, candidate: Observation, excused: Container[str] = ()
+) -> list[str]:
+    """Describe how the model's size or the first batch's differs."""
+
+    def show(side: Observation, name: str) -> str:
+        value = getattr(side.work, name)
+        return f"{value:,.15g}" if isinstance(value, int | float) else str(value)
+
+    old, new = work_sizes(reference.work), work_sizes(candidate.work)
+    return [
+        f"{name.replace('_', ' ')} {show(reference, name)} -> {show(candidate, name)}"
+        for name in old
+        if old[name] != new[name] and name not in excused
+    ]
+
+
 def work_changes(reference: Measurement, candidate: Measurement) -> list[str]:
     """Describe each way in which the work surely differs."""
     if reference.task != candidate.task:
         return [f"task {reference.task} -> {candidate.task}"]
-    first = reference.launches[0], candidate.launches[0]
-    old, new = work_sizes(reference.work), work_sizes(candidate.work)
-    names = [name for name in old if old[name] != new[name]]
+    first, excused = (reference.launches[0], candidate.launches[0]), set()
     if all(map(_inputs_vary, first)):  # The first batch is then only one draw.
-        excused = {"input_shapes"}
+        excused.add("input_shapes")
         if all(launch.deviations.get("samples") for launch in first):
             excused.add("samples_per_step")
-        names = [name for name in names if name not in excused]
-
-    def show(side: Measurement, name: str) -> str:
-        value = getattr(side.work, name)
-        return f"{value:,.15g}" if isinstance(value, int | float) else str(value)
-
-    declared = [
-        f"{name.replace('_', ' ')} {show(reference, name)} -> {show(candidate, name)}"
-        for name in names
-    ]
+    declared = declared_changes(reference, candidate, excused)
     seen = [_describe(name, *pair) for name, pair in _sizes(*first).items() if surely_differ(*pair)]
     return declared or list(_reshaped(*first)) or seen
 

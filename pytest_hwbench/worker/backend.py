@@ -26,6 +26,8 @@ class Backend(ABC):
     """Whether torch's profiler sees the device's kernels."""
     settings: tuple[str, ...] = ()
     """The variables that it reads, which are recorded even when they are unset."""
+    now: Callable[[], float] = time.perf_counter
+    """The clock that `mark` reads."""
     _last_mark: list[float] | None = None
 
     @abstractmethod
@@ -66,13 +68,13 @@ class Backend(ABC):
         This is the host's time. `synchronize` moves the last mark to when the device caught up, so
         single steps may be early, and a turn's total is right.
         """
-        self._last_mark = [time.perf_counter()]
+        self._last_mark = [self.now()]
         return self._last_mark
 
     def synchronize(self) -> None:
         self.wait()
         if self._last_mark:
-            self._last_mark[0] = time.perf_counter()
+            self._last_mark[0] = self.now()
             self._last_mark = None
 
     def seconds_between(self, start: Any, end: Any) -> float:
@@ -86,6 +88,14 @@ class Backend(ABC):
         the queue was empty, or None if the device has no queue to watch.
         """
         return lambda: None
+
+    def observe(self, tell: Callable[[bool, str], None]) -> bool:
+        """Have `tell(is_sync, name)` called at each launch and sync. Return whether it will be."""
+        return False
+
+    def tensor_bytes(self) -> tuple[int, int] | None:
+        """What tensors take now and at their peak, if the device's allocator counts that."""
+        return None
 
     def notes(self) -> list[str]:
         """Say where the device's settings are not what the case's id leads a reader to expect."""

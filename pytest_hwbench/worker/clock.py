@@ -11,7 +11,9 @@ from torch._dynamo.callback import on_compile_end, on_compile_start
 from pytest_hwbench.recording import take_recorded
 from pytest_hwbench.worker.added_work import added_work
 from pytest_hwbench.worker.backend import Backend
+from pytest_hwbench.worker.counting.counter import WorkCounter
 from pytest_hwbench.worker.model_inputs import ModelInputs
+from pytest_hwbench.worker.own_time import LoneThread, OwnClock
 from pytest_hwbench.worker.preload import torch_import_seconds
 from pytest_hwbench.worker.private_folder import Writes
 from pytest_hwbench.worker.profiler import Profiler
@@ -71,6 +73,10 @@ class StepClock:
         self._case = job.case
         self._backend = backend
         self._channel = channel
+        self.counter = WorkCounter(job, backend) if job.counted else None
+        self._job = job
+        self._counting = False
+        self._lone_thread = LoneThread()
         self._added_work = None
         if job.added_work:
             on_accelerator = job.case.traits.is_accelerator
@@ -116,6 +122,8 @@ class StepClock:
             self._added_work()
         self._marks.append(self._backend.mark())
         self._steps.append(step)
+        if self.counter:
+            self.counter.end_step()
         if self.inputs.watching:
             self.inputs.end_step()
         if len(self._steps) == self._wanted:
@@ -173,11 +181,23 @@ class StepClock:
         self._steps = []
         if self._sampler and order.sample:
             self._sampler.start()
+        if order.count:
+            self.counter = self.counter or WorkCounter(self._job, self._backend)
+            self.counter.begin()
+        self._counting = order.count
+        self._lone_thread = LoneThread()
+        if order.shared:
+            self._backend.now = OwnClock()
         self._marks = [self._backend.mark()]
 
     def _account(self) -> Turn:
         backend, steps = self._backend, self._steps
         self._stop_sampling()
+        counts = None
+        if self.counter and self._counting:
+            counts = self.counter.finish(
+                len(steps) or 1, compiled=self._recompilations.any_compiled
+            )
         backend.synchronize()
         host_share = self._end_watch() if self._end_watch else None
         profile = self.profiler.finish(len(steps)) if self.profiler else None
@@ -195,11 +215,13 @@ class StepClock:
             peak_memory_bytes=backend.peak_memory_bytes(),
             model_inputs=(self.inputs.elements, self.inputs.shape),
             threads=torch.get_num_threads(),
+            lone_thread=self._lone_thread.did_all(),
             compilations=backend.compilations(),
             host_share=host_share,
             notes=backend.notes(),
             recorded=take_recorded(),
             profile=profile,
+            counts=counts,
             recompilations=self._recompilations.take(),
         )
         if self._writes:

@@ -66,8 +66,9 @@ def keep(job: Job, descriptors: list[int], folder: Path) -> None:
         url = "env://" if job.rendezvous else (folder / "process-group").as_uri()
         run_rank(job, rank, Channel(ranks[local_rank]), url)
 
-    if job.case.world_size == 1:
-        os.environ.update(_LONE_RANK)
+    if job.case.world_size == 1 or job.simulated:
+        sizes = {"WORLD_SIZE": job.case.world_size, "LOCAL_WORLD_SIZE": job.case.local_world_size}
+        os.environ.update(_LONE_RANK | {name: str(size) for name, size in sizes.items()})
         process = multiprocessing.get_context("fork").Process(target=start_rank)
         process.start()
         # Not join(): it waits on a pipe, which the rank's own children hold open.

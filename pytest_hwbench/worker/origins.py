@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn import Module
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.profiler import record_function
 
 from pytest_hwbench.worker.batches import named_tensors
 from pytest_hwbench.worker.protocol import LineUse, SourceLine
 from pytest_hwbench.worker.source_lines import (
+    ModuleNames,
     line_at,
     outward,
     own_path,
@@ -41,7 +41,7 @@ class Origins(TorchFunctionMode):
         super().__init__()
         self._over = False
         self._numbers: dict[tuple[SourceLine, str], int] = {}
-        self._module_names: dict[int, dict[int, str]] = {}
+        self._module_names = ModuleNames()
         self._storages: dict[StorageWeakRef, tuple[SourceLine, int]] = {}
         self._held: Counter[SourceLine] = Counter()
         self._objects: Counter[SourceLine] = Counter()
@@ -74,22 +74,13 @@ class Origins(TorchFunctionMode):
             self._held = max(self._held, self._alive(), key=Counter.total)
         elif position:
             source = source_line(position)
-            number = self._numbers.setdefault((source, self._module()), len(self._numbers))
+            module = self._module_names.of(outward(sys._getframe(1)))
+            number = self._numbers.setdefault((source, module), len(self._numbers))
             with record_function(f"{_LABEL}{number}"):
                 result = function(*arguments, **keywords)
             self._follow(result, (arguments, keywords), source)
             return result
         return function(*arguments, **keywords)
-
-    def _module(self) -> str:
-        """The innermost module's name within the outermost, such as `blocks.3.mlp`."""
-        frames = outward(sys._getframe(2))
-        modules = [x.f_locals["self"] for x in frames if x.f_code is Module._call_impl.__code__]
-        if not modules:
-            return ""
-        if id(outer := modules[-1]) not in self._module_names:
-            self._module_names[id(outer)] = {id(x): name for name, x in outer.named_modules()}
-        return self._module_names[id(outer)].get(id(modules[0]), "")
 
     def _follow(self, result: Any, inputs: Any, source: SourceLine) -> None:
         """A storage belongs to the last line that gave a tensor of it, as `.detach()` does."""

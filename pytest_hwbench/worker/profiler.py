@@ -86,10 +86,12 @@ def summarize(events: Any, steps: int, *, on_gpu: bool) -> RankProfile:
     timeline = _timeline(host, turn)
     starts = [start for start, _, _ in timeline]
 
+    launches = None
     if on_gpu:
         kernels = [
             x for x in events if x.device_type != DeviceType.CPU and not x.is_user_annotation
         ]
+        launches = len(kernels) / steps
         collectives = [_span(x) for x in kernels if x.name.startswith("nccl")]
         work = [_span(x) for x in kernels if not x.name.startswith("nccl")]
     else:
@@ -124,6 +126,7 @@ def summarize(events: Any, steps: int, *, on_gpu: bool) -> RankProfile:
             if time > 0
         ],
         host_syncs=sum(event.name == sync for event in host) / steps,
+        kernel_launches=launches,
         graph_breaks=sum(counters["graph_break"].values()),
     )
 

@@ -81,6 +81,20 @@ class Job:
     """Whether it starts cold, and a script may run to its end in a private copy of its folder."""
     sampled: bool = False
     """Whether Python's stacks are sampled during set-up, and in the turns that ask for it."""
+    counted: bool = False
+    """Whether its work is counted and never timed. A GPU is then a simulated one."""
+    other_values: bool = False
+    """Whether a counted job gets a second set of stand-ins for the values that it reads."""
+
+    @property
+    def simulated(self) -> bool:
+        """Whether it is counted on a simulated card, where rank 0 runs alone."""
+        return self.counted and self.case.traits.can_be_simulated
+
+    @property
+    def local_ranks(self) -> int:
+        """How many ranks run on this node."""
+        return 1 if self.simulated else self.case.local_world_size
 
     def to_json(self) -> str:
         fields = asdict(self)
@@ -89,7 +103,7 @@ class Job:
             del fields["case"]["weights"]
         if self.case.layout.strategy is None:
             del fields["case"]["layout"]["strategy"]
-        for name in ("rank_variables", "watched", "sampled"):
+        for name in ("rank_variables", "watched", "sampled", "counted", "other_values"):
             if fields[name] == getattr(Job, name):
                 del fields[name]
         return json.dumps(fields)
@@ -125,6 +139,16 @@ class Order:
     sample: bool = False
     report: bool = False
     """With no steps, whether to answer at once with the stacks sampled since the last report."""
+    count: bool = False
+    """Whether to count the turn's work."""
+    shared: bool = False
+    """Whether the other side runs on the same core meanwhile."""
+
+    def to_json(self) -> str:
+        unknown_to_older_refs = ("count", "shared")
+        return json.dumps(
+            {k: v for k, v in vars(self).items() if v or k not in unknown_to_older_refs}
+        )
 
 
 @dataclass(kw_only=True)
@@ -285,6 +309,37 @@ class RankProfile:
     host_syncs: float
     graph_breaks: int
     lines: list[LineUse] = field(default_factory=list)
+    kernel_launches: float | None = None
+
+
+@dataclass(kw_only=True)
+class SiteWork:
+    """What one operator did per step, at one line and in like modules."""
+
+    operator: str
+    module: str
+    """Its name or, for several, their pattern, such as `blocks.*.mlp`."""
+    source: SourceLine | None
+    backward: bool
+    half: bool
+    """Whether its arithmetic is in 16 bits or fewer."""
+    calls: float
+    counts: dict[str, float]
+    """By metric, where not zero. For the peak, these are its tensors' bytes at that moment."""
+
+
+@dataclass(kw_only=True)
+class RankCounts:
+    """One rank's work per step."""
+
+    totals: dict[str, float]
+    sites: list[SiteWork]
+    activation_bytes: int
+    """The most memory at any moment that grows with the batch."""
+    bytes_beside_activations: int
+    unknown_reads: list[str]
+    """The places that read a number which the simulated card did not compute."""
+    notes: list[str]
 
 
 @dataclass(kw_only=True)
@@ -302,6 +357,8 @@ class Turn:
     input_seconds: list[float | None] = field(default_factory=list)
     peak_memory_bytes: int | None = None
     threads: int = 1
+    lone_thread: bool = False
+    """Whether one thread did all the work, with no other process beside it."""
     compilations: int = 0
     """By the back end's own compiler, so far."""
     fallbacks: list[str] = field(default_factory=list)
@@ -313,6 +370,7 @@ class Turn:
     recorded: dict[str, Recorded] = field(default_factory=dict)
     """What `record` was given since the last turn."""
     profile: RankProfile | None = None
+    counts: RankCounts | None = None
     stacks: list[StackTime] = field(default_factory=list)
     recompilations: list[Recompiled] = field(default_factory=list)
     memory_bytes: int | None = None

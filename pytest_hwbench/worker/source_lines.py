@@ -3,7 +3,7 @@
 import linecache
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
@@ -17,6 +17,8 @@ from pytest_hwbench.worker.protocol import SourceLine
 _PACKAGE = Path(__file__).parent.parent
 _INNER_SCOPES = re.compile(r"\.<locals>|\.<(\w+comp|genexpr|lambda)>")
 _LINE_CHARACTERS = 200
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_WRAPPERS = re.compile(r"^(_orig_mod(\.|$))?(module(\.|$))?|\._checkpoint_wrapped_module")
 
 Position = tuple[CodeType, int]
 
@@ -34,6 +36,25 @@ def own_positions(frame: FrameType | None, until: CodeType | None = None) -> Ite
             return
         if own_path(each.f_code.co_filename):
             yield each.f_code, each.f_lineno or each.f_code.co_firstlineno
+
+
+class ModuleNames:
+    """Names the module that a stack is in."""
+
+    def __init__(self) -> None:
+        self._within: dict[int, dict[int, str]] = {}
+
+    def of(self, frames: Iterable[FrameType]) -> str:
+        """The innermost module's name within the outermost, such as `blocks.3.mlp`."""
+        calls = [x for x in frames if x.f_code is _MODULE_CALL]
+        if not calls:
+            return ""
+        inner, outer = calls[0].f_locals["self"], calls[-1].f_locals["self"]
+        if id(outer) not in self._within:
+            self._within[id(outer)] = {
+                id(x): _WRAPPERS.sub("", name) for name, x in outer.named_modules()
+            }
+        return self._within[id(outer)].get(id(inner), "")
 
 
 @cache

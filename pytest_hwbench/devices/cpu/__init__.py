@@ -17,5 +17,6 @@ DEVICES = [
         worker=f"{__name__}.backend:CpuBackend",
         precisions=("fp32", "fp16", "bf16"),
         refuses=_refuses,
+        computes_in_caller=True,
     )
 ]

@@ -17,7 +17,8 @@ class CpuBackend(Backend):
 
     def __init__(self, job: Job) -> None:
         first = job.case.local_rank * job.threads
-        os.sched_setaffinity(0, map(int, job.devices[first : first + job.threads]))
+        if not job.counted:  # A count needs no core of its own.
+            os.sched_setaffinity(0, map(int, job.devices[first : first + job.threads]))
         self._preloaded_bytes = status_bytes("VmRSS")
 
     def move(self, batch: Any) -> Any:

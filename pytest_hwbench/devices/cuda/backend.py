@@ -1,5 +1,6 @@
 """Training on NVIDIA GPUs."""
 
+import ctypes
 import itertools
 import os
 import re
@@ -108,6 +109,18 @@ class CudaBackend(Backend):
         thread = threading.Thread(target=sample, daemon=True)
         thread.start()
         return finish
+
+    def observe(self, tell: Callable[[bool, str], None]) -> bool:
+        if self._simulated:
+            kind = ctypes.CFUNCTYPE(None, ctypes.c_bool, ctypes.c_char_p)
+            self._observer = kind(lambda is_sync, name: tell(is_sync, name.decode()))
+            ctypes.CDLL(None).hwbench_observe(self._observer)
+        return self._simulated
+
+    def tensor_bytes(self) -> tuple[int, int]:
+        """As they were asked for. The size of the block that each got depends on the past."""
+        requested = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
+        return requested["current"], requested["peak"]
 
     def notes(self) -> list[str]:
         if self._precision not in ("fp32", "tf32"):

@@ -14,7 +14,8 @@ from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import Hardware, Key, Settings
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.reports import overview, wording
-from pytest_hwbench.reports.explanation import causes, cautions, observations
+from pytest_hwbench.reports.evidence import cautions, observations
+from pytest_hwbench.reports.explanation import causes
 from pytest_hwbench.reports.history import findings, gap_state, gap_story, history_headline, state
 from pytest_hwbench.reports.page import charts
 from pytest_hwbench.reports.scaling import scaling_series

@@ -18,6 +18,7 @@ typedef struct {
 static Card table[MAX_CARDS];
 static int card_count, driver_version;
 static char folder[PATH_MAX / 2];
+static bool counts_work;
 static int usage_file;
 static Usage *usage;
 static atomic_size_t *own_bytes[MAX_CARDS];
@@ -38,6 +39,7 @@ static void load(void)
     if (!given)
         return;
     snprintf(folder, sizeof folder, "%s", given);
+    counts_work = getenv("HWBENCH_COUNTING");
 
     char path[PATH_MAX];
     size_t size = MAX_CARDS * sizeof(Usage);
@@ -77,6 +79,12 @@ int cuda_driver_version(void)
 {
     pthread_once(&loaded, load);
     return driver_version;
+}
+
+bool counting(void)
+{
+    pthread_once(&loaded, load);
+    return counts_work;
 }
 
 double clock_hertz(const Card *card)
@@ -160,6 +168,8 @@ size_t free_bytes(const Card *card)
 
 bool take_bytes(const Card *card, size_t bytes)
 {
+    if (counts_work)
+        return true;
     if (bytes > card->memory_bytes)
         return false;
     /* Taking before looking keeps two processes from both getting the last of the memory. */
@@ -172,5 +182,6 @@ bool take_bytes(const Card *card, size_t bytes)
 
 void return_bytes(const Card *card, size_t bytes)
 {
-    *own_bytes[card - table] -= bytes;
+    if (!counts_work)
+        *own_bytes[card - table] -= bytes;
 }

@@ -30,6 +30,8 @@ typedef struct {
 const Card *cards(int *count);
 const char *machine_folder(void);
 int cuda_driver_version(void);
+/* Whether work is being counted: memory has no limit, work takes no time, and rank 0 is alone. */
+bool counting(void);
 double clock_hertz(const Card *card);
 const Card *first_slice(const Card *card);
 

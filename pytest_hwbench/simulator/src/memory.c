@@ -247,6 +247,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
 cudaError_t cudaMemcpy(void *target, const void *source, size_t size, enum cudaMemcpyKind kind)
 {
     TRY(cudaMemcpyAsync(target, source, size, kind, NULL));
+    report(true, __func__);
     return drain(NULL);
 }
 

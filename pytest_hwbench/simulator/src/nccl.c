@@ -182,7 +182,7 @@ ncclResult_t ncclBroadcast(const void *source, void *target, size_t count, ncclD
     size_t size = count * size_of(type);
     bool known = kept_bytes(source, bytes, size);
     bool integers = type <= ncclUint64; /* Sizes, indices and pickles, and not weights. */
-    if (integers && size <= MAX_KEPT_BYTES)
+    if (integers && size <= MAX_KEPT_BYTES && !counting())
         known = share(bytes, size, known, root, comm);
     keep_bytes(target, known ? bytes : NULL, size);
     return exchange("ncclDevKernel_Broadcast", size, comm, stream);

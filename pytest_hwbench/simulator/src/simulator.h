@@ -35,6 +35,7 @@ int current_device(void);
 
 /* streams.c */
 double now(void);
+void report(bool is_sync, const char *name); /* Tells a counter of a launch or a sync. */
 const Card *card_of(cudaStream_t stream); /* NULL if the device can't be used. */
 cudaError_t enqueue(cudaStream_t stream, const char *name, double seconds);
 cudaError_t enqueue_traffic(cudaStream_t stream, const char *name, double bytes);

@@ -34,6 +34,17 @@ typedef struct {
 static Device devices[MAX_CARDS];
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
+static void (*observer)(bool is_sync, const char *name);
+
+/* The worker's counter calls this, through ctypes. */
+void hwbench_observe(void (*function)(bool, const char *)) { observer = function; }
+
+void report(bool is_sync, const char *name)
+{
+    if (observer)
+        observer(is_sync, name);
+}
+
 double now(void)
 {
     struct timespec time;
@@ -82,6 +93,9 @@ cudaError_t enqueue(cudaStream_t stream, const char *name, double seconds)
     const Card *card;
     stream = resolve(stream);
     TRY(use_device(stream->device, &card));
+    report(false, name);
+    if (counting())
+        return cudaSuccess;
     count_launch(card);
     Device *device = &devices[stream->device];
     double start, end, room_at;
@@ -113,6 +127,7 @@ cudaError_t drain(cudaStream_t stream)
 
 cudaError_t cudaDeviceSynchronize(void)
 {
+    report(true, __func__);
     return finish(current_device(), devices[current_device()].busy_until);
 }
 
@@ -145,6 +160,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
     double start = now();
+    report(true, __func__);
     TRY(drain(stream));
     trace_synchronization(start);
     return cudaSuccess;
@@ -238,6 +254,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) { return query(event->device, even
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
+    report(true, __func__);
     return finish(event->device, event->reached_at);
 }
 

@@ -1,0 +1,54 @@
+"""The commands that reproduce a case's result, and that find the commit behind it."""
+
+import shlex
+
+from pytest_hwbench.records.measurement import Key
+from pytest_hwbench.records.results import CaseResult
+
+
+def options_for(key: Key) -> list[str]:
+    """What pytest needs to measure under a key's conditions."""
+    usual = "small" if key.hardware.is_cpu else "full"
+    options = [f"--hw-scale={key.scale}"] if key.scale != usual else []
+    if key.data != "synthetic":  # Of a folder, a key holds only the name.
+        options.append(f"--hw-data={key.data.replace('local:', 'PATH/TO/', 1)}")
+    if key.weights != "seeded":
+        options.append(f"--hw-weights={key.weights}")
+    return options
+
+
+def alone(case: CaseResult, *flags: str) -> str:
+    """The command that runs only this case, with further flags."""
+    words = _words(case)
+    return shlex.join([*words[:2], *flags, *words[2:]])
+
+
+def reproduce(case: CaseResult) -> str:
+    comparison, good = case.comparison, _good_commit(case)
+    if comparison and comparison.method == "stored":
+        return alone(case, "--compare-baseline")
+    if comparison and "/" in comparison.against and not comparison.against.endswith(")"):
+        return alone(case, f"--compare-python={comparison.against}")
+    return alone(case, f"--compare-ref={good}") if good else alone(case)
+
+
+def bisect(case: CaseResult) -> str | None:
+    """None unless it regressed between two commits. Uncommitted edits have nothing to bisect."""
+    good, bad = _good_commit(case), case.observation and case.observation.commit
+    if case.verdict != "regressed" or not (good and bad) or good == bad.removesuffix("+"):
+        return None
+    words = _words(case)
+    rest = words if words[0] == "hwbench" else [words[1].partition("::")[0], *words[2:]]
+    command = ["hwbench", "bisect", good, bad.removesuffix("+"), "-k", case.id]
+    return shlex.join([*command, "--", *rest])
+
+
+def _words(case: CaseResult) -> list[str]:
+    """A result from an earlier release has no command, so one is made from its key."""
+    options = options_for(case.observation.key) if case.observation else []
+    return case.command or ["pytest", case.id, *options]
+
+
+def _good_commit(case: CaseResult) -> str | None:
+    other = case.comparison and (case.comparison.reference or case.comparison.reference_count)
+    return other.commit.removesuffix("+") if other and other.commit else None

@@ -1,0 +1,1 @@
+"""Counting a step's work operator by operator, with no clock."""

@@ -1,0 +1,90 @@
+"""Finding the line and the module that an operator belongs to, in the backward pass too."""
+
+import sys
+import threading
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from pytest_hwbench.worker.source_lines import (
+    ModuleNames,
+    Position,
+    outward,
+    own_path,
+    own_positions,
+    source_line,
+)
+
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_TORCH = Path(torch.__file__).parent
+# Between a caller and the counter, there are only these.
+_PLUMBING = (
+    str(Path(__file__).parent),
+    *(str(_TORCH / name) for name in ("_compile.py", "_dynamo", "_ops.py", "_tensor.py")),
+    *(str(_TORCH / name) for name in ("_jit_internal.py", "functional.py", "nn/functional.py")),
+    *(str(_TORCH / name) for name in ("overrides.py", "utils/_device.py")),
+)
+_ENGINES = (f"{_TORCH}/", f"{_TORCH.parent}/deepspeed/")
+_PACKAGE = f"{Path(__file__).parents[2]}/"
+
+
+class Place(NamedTuple):
+    """Where an operator was called from."""
+
+    position: Position | None
+    module: str
+    backward: bool
+
+    def __str__(self) -> str:
+        module = f" (module {self.module})" if self.module else ""
+        if self.position is None:
+            return f"a library's code{module}"
+        source = source_line(self.position)
+        return f"{source.file}:{source.line} in {source.function}{module}, `{source.text}`,"
+
+
+class Places:
+    """Remembers where each node of the autograd graph was made."""
+
+    def __init__(self) -> None:
+        self._modules = ModuleNames()
+        self._nodes: dict[int, Place] = {}
+        self._model_call: Position | None = None
+
+    def here(self) -> Place:
+        backward = in_backward()
+        frames = list(takewhile(lambda x: x.f_code is not _RUN_BACKWARD, outward(sys._getframe(1))))
+        own = next((x for x in frames if own_path(x.f_code.co_filename)), None)
+        place = Place(own and (own.f_code, own.f_lineno), self._modules.of(frames), backward)
+        if not backward:
+            if place.module and self._model_call is None:
+                self._model_call = next(reversed(list(own_positions(frames[0]))), None)
+            # Autograd numbers an operator's node just before the operator runs.
+            self._nodes.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+            return place
+        node = torch._C._current_autograd_node()
+        forward = self._nodes.get(node._sequence_nr()) if node else None
+        if forward:
+            return Place(place.position or forward.position, forward.module, True)
+        main = sys._current_frames()[threading.main_thread().ident or 0]
+        # A hook, such as DDP's, belongs to `backward()` or else to the call of the model.
+        position = place.position or next(own_positions(main), self._model_call)
+        return place._replace(position=position)
+
+    def end_step(self) -> None:
+        self._nodes.clear()
+        self._model_call = None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def called_by_engine() -> bool:
+    """Whether torch, DeepSpeed or the harness made this call for its own ends."""
+    files = (frame.f_code.co_filename for frame in outward(sys._getframe(1)))
+    caller = next((file for file in files if not file.startswith(_PLUMBING)), _PACKAGE)
+    in_harness = caller.startswith(_PACKAGE) and not caller.startswith(f"{_PACKAGE}workloads/")
+    return in_harness or caller.startswith(_ENGINES)

@@ -1,0 +1,113 @@
+"""`--hw-count` as people run it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from pytest_hwbench.cli import main
+
+pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+MARKER = 'device="a100", precision="bf16", batch_size=4'
+SCRIPT = """
+    import torch
+
+    weight = torch.randn(16, 16, device="cuda", requires_grad=True)
+    for step in range(100):
+        loss = (torch.ones(4, 16, device="cuda") @ weight).sum()
+        loss.backward()
+        weight.data -= weight.grad
+        weight.grad = None
+"""
+
+
+def hwbench(project, *words):
+    command = [sys.executable, "-m", "pytest_hwbench.cli", *words]
+    return subprocess.run(command, cwd=project.path, capture_output=True, text=True)
+
+
+def test_a_stored_count_gates_and_can_be_accepted_and_planned_with(project, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    project.benchmark(marker=MARKER)
+    saved = project.run("--hw-count", "--save-baseline", "-m", "a100")
+    assert saved.ret == 0
+    [case] = project.cases
+    assert (case["samples_per_second"], case["simulated"]) == (None, True)
+    assert case["metrics"]["host_syncs"]["value"] == 0
+
+    project.benchmark(marker=MARKER, each_step="value.item()")
+    reports = ["--hw-markdown=report.md", "--hw-html=report.html"]
+    result = project.run("--hw-count", "--compare-baseline", "--hw-limit=host_syncs<=1", *reports)
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(
+        [
+            "*regressed:*",
+            "*where:*test_tiny.py:* in tiny.loss: aten::_local_scalar_dense*",
+            "*value.item()",
+            "*if intended: pytest * --save-baseline --hw-count*",
+        ]
+    )
+    for name in ("report.md", "report.html"):
+        assert "host syncs 0 -" in (project.path / name).read_text()
+
+    assert main(["compare", "baselines", "results.json"]) == 1
+    assert main(["accept", "results.json", "--reason", "it logs the loss"]) == 0
+    assert "host_syncs: 0 -> 1" in capsys.readouterr().out
+    assert main(["compare", "baselines", "results.json"]) == 0
+    capsys.readouterr()
+
+    plan = ["plan", "--counts=results.json", "--samples=4e12", "--tflops=0.001", "--json"]
+    assert main(plan) == 0
+    flops = project.cases[0]["metrics"]["flops"]["value"]
+    assert json.loads(capsys.readouterr().out)["days"] == pytest.approx(flops * 1e3 / 86400)
+    assert main([*plan, "--zero=2"]) == 4
+    assert "leave out --zero" in capsys.readouterr().err
+
+
+def test_a_script_is_counted_against_a_ref_and_its_line_comes_with_the_diff(project):
+    project.write("train.py", SCRIPT)
+    project.commit()
+    project.write("train.py", SCRIPT + "        print(loss.item())\n")
+    done = hwbench(project, "run", "--device=v100", "--hw-count", "--compare-ref=main", "train.py")
+    assert done.returncode == 1, done.stdout
+    assert "host syncs 0 -> 1" in done.stdout
+    assert "train.py:10" in done.stdout
+    assert "| +    print(loss.item())" in done.stdout
+
+
+@pytest.mark.exhaustive
+def test_bisecting_a_script_by_its_counts(project):
+    for text in (SCRIPT, SCRIPT + "        loss.cpu()\n", SCRIPT + "        loss.cpu()  # again\n"):
+        project.write("train.py", text)
+        project.commit()
+    run = ["hwbench", "run", "--device=a100", "--hw-count", "train.py"]
+    done = hwbench(project, "bisect", "HEAD~2", "HEAD", "-k", "script", "--", *run)
+    first = project.git("rev-parse", "HEAD~1").strip()
+    assert f"{first} is the first slow commit" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "more",
+    [
+        "compile=True",
+        "world_size=4, layout=Layout(zero=3)",
+        'world_size=16, nodes=2, layout=Layout(zero=2, engine="deepspeed")',
+    ],
+)
+def test_compiled_and_sharded_cases(project, more):
+    project.benchmark(marker=f"{MARKER}, {more}")
+    project.run("--hw-count").assert_outcomes(passed=1)
+    [case] = project.cases
+    operators = " ".join(site["operator"] for site in case["count"]["counts"]["sites"])
+    assert ("triton_" if "compile" in more else "c10d") in operators
+    assert case["metrics"]["flops"]["value"] > 0
+
+
+def test_a_device_that_cannot_be_counted_is_named(project):
+    project.benchmark(marker='device="trn1", precision="bf16"')
+    result = project.run("--hw-count", "-m", "trn1")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["*--hw-count can't count trn1*"])
