@@ -8,6 +8,7 @@ from pytest_hwbench.errors import HwbenchError
 __all__ = [
     "Case",
     "Evaluation",
+    "Generation",
     "HwbenchError",
     "Layout",
     "Operation",
@@ -18,7 +19,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from pytest_hwbench.case import Case, Evaluation, Operation, Result, Training
+    from pytest_hwbench.case import Case, Evaluation, Generation, Operation, Result, Training
     from pytest_hwbench.layout import Layout, Shape
     from pytest_hwbench.recording import record
 else:

@@ -139,6 +139,26 @@ class Operation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Generation:
+    """What a factory returns to have generation timed. A step answers one batch of prompts."""
+
+    model: Any
+    """A `torch.nn.Module`. The harness moves it, and casts its weights to the case's precision."""
+    prompts: Iterable[Any]
+    """This rank's batches: token ids of shape (batch, length), alone or under `input_ids`."""
+    new_tokens: int = 32
+    """How many tokens to generate for each prompt. None ends early."""
+    next_token: Callable[[Any, Any, Any], tuple[Any, Any]] | None = None
+    """From the model, the latest token ids and a state to the next ids and the next state.
+
+    The first call gets the whole prompts, and None for the state. The default decodes greedily
+    with a transformers model and its cache.
+    """
+    notes: Sequence[str] = ()
+    """Sentences for the run's summary."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """What `hwbench(...)` returns. Rates count all ranks; memory is the largest rank's."""
 

@@ -44,6 +44,19 @@ def _percentile(rank: float) -> Callable[[Launch], float]:
     return read
 
 
+def _token_time(name: str, field: str, rank: float, *, gated: bool = True) -> Metric:
+    return Metric(
+        name=name,
+        unit="s",
+        better="lower",
+        threshold="throughput" if gated else None,
+        kind="time",
+        read=lambda launch: float(np.percentile(getattr(launch, field), rank)),
+        tasks=("generate",),
+        noise=0.03 if gated else 0.15,
+    )
+
+
 METRICS = [
     _rate(THROUGHPUT, "samples/s", "samples"),
     _rate("tokens_per_second", "tokens/s", "tokens"),
@@ -107,6 +120,9 @@ METRICS = [
         tasks=("operation",),
         noise=0.15,
     ),
+    _token_time("seconds_to_first_token", "first_token_seconds", 50),
+    _token_time("token_seconds_p50", "token_seconds", 50),
+    _token_time("token_seconds_p99", "token_seconds", 99, gated=False),
     _count(FLOPS, "FLOP", "arithmetic"),
     _count(BYTES_MOVED, "B", "memory traffic"),
     _count(KERNEL_LAUNCHES, "", "kernel launches"),

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import shlex
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -127,3 +128,23 @@ def one_of(what: str, *names: T) -> Callable[[object], T]:
         raise unknown(what, value, names)
 
     return parse
+
+
+def hosts(value: str) -> tuple[str, ...]:
+    names = tuple(value.replace(",", " ").split())
+    for host in names:
+        if not re.fullmatch(r"\w[\w.@-]*", host):
+            raise HwbenchError(f"{host!r} is not a host's name")
+        if names.count(host) > 1:
+            raise HwbenchError(f"{host} is named twice")
+    return names
+
+
+def launcher(value: str) -> str:
+    try:
+        shlex.split(value)
+    except ValueError as error:
+        raise HwbenchError(f"{value!r}: {error}") from None
+    if "{host}" not in value:
+        raise HwbenchError("the command must hold {host}, as in 'srun -N1 -n1 -w {host}'")
+    return value

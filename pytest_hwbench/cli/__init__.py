@@ -13,6 +13,7 @@ _COMMANDS = (
     "init",
     "doctor",
     "run",
+    "health",
     "compare",
     "accept",
     "merge",

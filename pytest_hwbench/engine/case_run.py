@@ -115,7 +115,7 @@ class CaseRun:
 
     def _should_share(self) -> bool:
         """A pair that its first launches leave in doubt goes on with both sides at once."""
-        if self._shared or len(self._history) != MIN_LAUNCHES or len(self.measured) < 2:
+        if self._shared or len(self._history) < MIN_LAUNCHES or len(self.measured) < 2:
             return bool(self._shared)
         able = all(each.can_share for results in self._history for each in results)
         in_doubt = self._verdict() == "inconclusive" and not self._request.policy.launches
@@ -141,7 +141,7 @@ class CaseRun:
         if self._shared:  # They start a sequence of their own.
             done = len(self._shared)
             return sampling.is_over(
-                done, self._launch_seconds, self._verdict(), earlier=MIN_LAUNCHES
+                done, self._launch_seconds, self._verdict(), earlier=len(self._history)
             )
         verdict = self._verdict()
         unfit = sum(bool(x.disturbances) for x in self.measured[0].launches if self._saving)

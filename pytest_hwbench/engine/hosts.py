@@ -53,11 +53,11 @@ class Hosts(ExitStack):
         if self.settings.count:
             cards = self._cards_to_count_on(case, memory_gib or 0)
             return CountingHost(Machine(self.settings.threads), self._servers, cards)
-        return self._cluster if case.nodes > 1 and not self.settings.simulate else self._local
+        return self._cluster if case.nodes > 1 and not self.settings.simulate else self.local
 
     @property
     def machine(self) -> Machine:
-        return self._local.machine
+        return self.local.machine
 
     def models_for(self, case: Case) -> dict[str, Card]:
         """The cards that a GPU case can be counted on, in the order of preference."""
@@ -94,7 +94,7 @@ class Hosts(ExitStack):
             return parse_gpus(text, declared) if text else []
 
     @cached_property
-    def _local(self) -> LocalHost:
+    def local(self) -> LocalHost:
         simulated = environ = None
         if self._gpus:
             with _blaming("--hw-simulate"):

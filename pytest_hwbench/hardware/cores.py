@@ -22,6 +22,14 @@ def physical(core: int) -> int:
     return core
 
 
+def top_speed(core: int) -> str:
+    """Its highest clock to the nearest half GHz, if known. That tells small cores from large."""
+    with suppress(OSError, ValueError):
+        path = Path(f"/sys/devices/system/cpu/cpu{core}/cpufreq/cpuinfo_max_freq")
+        return f", {round(int(path.read_text()) / 5e5) / 2:g} GHz"
+    return ""
+
+
 def share_out(near: list[list[int]]) -> list[list[int]]:
     """Give each of a run's devices an equal share of the cores near it; none if too few.
 

@@ -40,6 +40,8 @@ class Accelerator:
     driver: str | None = None
     newest_cuda: int | None = None
     """The last major version of CUDA that the driver runs."""
+    lost_peers: list[str] = field(default_factory=list)
+    """What the driver said of each other device that it lists and can't reach."""
 
 
 class Machine:
@@ -76,11 +78,7 @@ class Machine:
 
     def pool(self, name: str, count: int, precision: str = "fp32") -> Pool:
         """The largest pool of a kind of device with this precision. It must hold `count`."""
-        device = DEVICES[name]
-        if device.requires and not find_spec(device.requires):
-            raise AbsentHardware(f"{device.requires.replace('_', '-')} is not installed")
-        driver = device.driver
-        pools = self._accelerator_pools(device, driver) if driver else [self.cores]
+        driver, pools = DEVICES[name].driver, self.pools(name)
         able = [x for x in pools if not x.capability or precision in precisions_of(x.capability)]
         if not able:
             raise AbsentHardware(f"{pools[0].name} has no {precision}")
@@ -93,6 +91,13 @@ class Machine:
                 f"no run of {count} visible {unit} starts at a multiple of {count}"
             )
         return pool
+
+    def pools(self, name: str) -> list[Pool]:
+        """A kind of device, with a pool for each model of it."""
+        device = DEVICES[name]
+        if device.requires and not find_spec(device.requires):
+            raise AbsentHardware(f"{device.requires.replace('_', '-')} is not installed")
+        return self._accelerator_pools(device, device.driver) if device.driver else [self.cores]
 
     @cached_property
     def cpu_model(self) -> str:

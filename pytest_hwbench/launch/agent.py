@@ -20,13 +20,15 @@ from pytest_hwbench import debug
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
+from pytest_hwbench.launch.examination import Examination, Examiner
 from pytest_hwbench.launch.host import Allocation, LocalHost
 from pytest_hwbench.launch.side import Side
 from pytest_hwbench.launch.workers import WorkerError, Workers
+from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn, free_port
 
-VERSION = 3
+VERSION = 4
 """Of the requests and answers below."""
 
 PREFIX = b"hwbench-agent: "
@@ -66,6 +68,7 @@ class Fault:
     crowded: bool = False
     died: bool = False
     lost: bool = False
+    stalled_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +117,9 @@ class Agent:
     def preload(self, sides: list[Side], wait: bool) -> None:
         self._host.preload(list(map(_side, sides)), wait=wait)
 
+    def examine(self, asked: Examination) -> HostSamples:
+        return Examiner(self._host, asked, lambda _: _give_up_if_asked()).run()
+
     def free_port(self) -> int:
         return free_port()
 
@@ -151,7 +157,7 @@ def _side(side: Side) -> Side:
 
 def _give_up_if_asked() -> None:
     if select.select([sys.stdin], [], [], 0)[0]:
-        raise HwbenchError("the wait for devices was called off")
+        raise HwbenchError("the request was called off")
 
 
 def main() -> None:
@@ -177,6 +183,7 @@ def main() -> None:
                     absent=isinstance(error, AbsentHardware),
                     crowded=isinstance(error, WorkerError) and error.crowded,
                     died=isinstance(error, WorkerError) and error.died,
+                    stalled_seconds=getattr(error, "stalled_seconds", None),
                 )
                 reply = Reply(error=fault)
             sys.stdout.buffer.write(b"\n" + PREFIX + encoded(replace(reply, number=request.number)))

@@ -1,5 +1,6 @@
 """Several nodes as one host. They need the same paths, as on a shared file system."""
 
+import copy
 import itertools
 import json
 import os
@@ -15,10 +16,12 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.telemetry import combine
 from pytest_hwbench.launch import agent
+from pytest_hwbench.launch.examination import Examination
 from pytest_hwbench.launch.host import Allocation, RunningLaunch
 from pytest_hwbench.launch.nodes import Node, ask, launcher_command
 from pytest_hwbench.launch.side import Side
 from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
+from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn
 
@@ -29,7 +32,16 @@ _TIMEOUT_SECONDS = 120
 class Cluster:
     """The nodes of `--hw-hosts`, each reached through its agent."""
 
-    def __init__(self, hosts: Sequence[str], launcher: str | None, threads: int) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[str],
+        launcher: str | None,
+        threads: int,
+        *,
+        patience: float = _TIMEOUT_SECONDS,
+    ) -> None:
+        """`patience` is the seconds that a node has to start its agent."""
+        self._patience = patience
         self._hosts = hosts
         self._launcher = launcher or DEFAULT_LAUNCHER
         variables = {k: v for k, v in os.environ.items() if k in agent.SHARED_VARIABLES}
@@ -38,6 +50,22 @@ class Cluster:
         self._agents: dict[str, Node] = {}
         self._held: list[Node] = []
         self._launches = itertools.count()
+
+    def among(self, *hosts: str) -> "Cluster":
+        """Some of the nodes, through the same agents. Parts that share no node can work at once."""
+        part = copy.copy(self)
+        part._hosts = hosts
+        return part
+
+    def examine(self, asked: Examination, timeout: float) -> HostSamples:
+        """Have the first node examine itself."""
+        found: list[HostSamples] = ask("examine", {self._nodes(1)[0]: {"asked": asked}}, timeout)
+        return found[0]
+
+    def hang_up(self) -> None:
+        """Tell every agent to end, without waiting for any."""
+        for node in list(self._agents.values()):
+            node.hang_up()
 
     def allocate(self, case: Case, oversubscribe: bool) -> Allocation:
         nodes = self._nodes(case.nodes)
@@ -102,6 +130,7 @@ class Cluster:
         return combine(found)
 
     def close(self) -> None:
+        self.hang_up()
         while self._agents:
             self._agents.popitem()[1].close()
 
@@ -117,7 +146,8 @@ class Cluster:
             if host not in self._agents:
                 command = launcher_command(self._launcher, host, self._command)
                 started.append(self._agents.setdefault(host, Node(host, command)))
-        for node, version in zip(started, _ask_all(started, "version"), strict=True):
+        versions = ask("version", {node: {} for node in started}, self._patience)
+        for node, version in zip(started, versions, strict=True):
             if version != agent.VERSION:
                 node.lost = True
                 raise HwbenchError(f"node {node.host} has another release of pytest-hwbench")

@@ -124,7 +124,9 @@ class LocalHost:
                 server.wait_until_ready()
 
     def launch(self, side: Side, name: str) -> Workers:
-        job = replace(side.job, devices=self._devices, host_cores=self._host_cores)
+        job = side.job  # One that names its devices has been given them by its caller.
+        if not job.devices:
+            job = replace(job, devices=self._devices, host_cores=self._host_cores)
         job = (
             replace(job, factory=None, arguments={}, script_arguments=None) if side.probes else job
         )

@@ -67,7 +67,7 @@ class Node:
         # A side holds its environment, which may hold secrets.
         shown = {k: v for k, v in request.arguments.items() if k not in ("side", "sides")}
         log.debug("asks node %s: %s %s", self.host, request.name, shown)
-        with suppress(OSError):  # Reading tells of the loss.
+        with suppress(OSError, ValueError):  # Reading tells of the loss.
             self._input.write(encoded(request))
 
     def read(self, number: int) -> Reply | None:
@@ -82,15 +82,20 @@ class Node:
         replies = (_REPLY.validate_python(json.loads(text)) for text in texts)
         return next((reply for reply in replies if reply.number == number), None)
 
-    def loss(self, how: str) -> Reply:
+    def loss(self, how: str, silent_seconds: float | None = None) -> Reply:
         self.lost = True
         self._errors.seek(0)
         said = self._errors.read().decode(errors="replace").strip()[-2000:]
         output = f"\n--- its launcher's last output ---\n{said}" if said else ""
-        return Reply(error=Fault(message=f"it {how}{output}", lost=True))
+        return Reply(
+            error=Fault(message=f"it {how}{output}", lost=True, stalled_seconds=silent_seconds)
+        )
+
+    def hang_up(self) -> None:
+        self._input.close()
 
     def close(self) -> None:
-        self._input.close()
+        self.hang_up()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1 if self.lost else _EXIT_TIMEOUT_SECONDS)
         self._process.kill()
@@ -129,7 +134,9 @@ def ask(
                         failed, deadline = True, time.monotonic() + _GRACE_SECONDS
     silent = [node for node in requests if node not in answers]
     if not failed:
-        answers |= {node: node.loss(f"did not answer in {timeout:.0f} s") for node in silent}
+        answers |= {
+            node: node.loss(f"did not answer in {timeout:.0f} s", timeout) for node in silent
+        }
     if errors := [(node, answer.error) for node, answer in answers.items() if answer.error]:
         node, error = max(errors, key=lambda each: (each[1].lost, each[1].died))
         message = f"node {node.host}: {error.message}"
@@ -137,7 +144,7 @@ def ask(
             message += f"\nno word yet from {', '.join(each.host for each in silent)}"
         if error.absent:
             raise AbsentHardware(message)
-        raise WorkerError(message, crowded=error.crowded)
+        raise WorkerError(message, crowded=error.crowded, stalled_seconds=error.stalled_seconds)
     return [_result_of(name).validate_python(answers[node].value) for node in requests]
 
 

@@ -103,6 +103,7 @@ class Runner:
         self._compilations = 0
         self._warmup_compilations = 0
         self._recompilations: list[Recompilation] = []
+        self._token_seconds: list[list[float]] = []
         self._timed_turns = 0
         self._fallbacks: set[str] = set()
         self._host_shares: list[tuple[float, float]] = []
@@ -167,6 +168,7 @@ class Runner:
         if not warming_up:
             self.lone_thread &= all(turn.lone_thread for turn in turns)
             self._recompilations += recompilations(turns)
+            self._token_seconds += [step for turn in turns for step in turn.token_seconds]
         # The ranks wait for the one whose host is slowest.
         if shares := [x.host_share for x in turns if x.host_share is not None]:
             self._host_shares.append((max(shares), max(x.ends[-1] for x in turns)))
@@ -248,6 +250,8 @@ class Runner:
             model_input_shape=self._model_input_shape,
             flops=None if None in flops else sum(filter(None, flops)),
             bytes=each_call and each_call * samples,
+            first_token_seconds=[rounded(step[0]) for step in self._token_seconds],
+            token_seconds=[rounded(x) for step in self._token_seconds for x in step[1:]],
             recorded=self.recorded.values(),
             peak_memory_bytes=self.peak_memory_bytes,
             losses=losses[:_KEPT_LOSSES],

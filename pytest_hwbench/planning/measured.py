@@ -26,7 +26,7 @@ def read_training(path: Path, name: str | None, kind: type[T]) -> T:
     chosen = [each for each in found if name is None or is_named(each.key.id, name)]
     chosen = chosen or [each for each in found if str(name) in _label(each)]
     if len(chosen) != 1:
-        ids = [_label(each) for each in chosen or found][:_SHOWN_CASES]
+        ids: list[str] = [_label(each) for each in chosen or found][:_SHOWN_CASES]
         problem = f"{len(chosen)} cases match" if chosen else f"no case matches {name!r}"
         raise HwbenchError("\n  ".join([f"{problem} in {path}. Choose one with -k:", *ids]))
     return chosen[0]

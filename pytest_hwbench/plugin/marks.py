@@ -18,6 +18,7 @@ def register_marks(config: pytest.Config) -> None:
         "compile: hwbench cases under torch.compile",
         "eager: hwbench cases without torch.compile",
         "headline: hwbench cases that go first under --hw-total-budget",
+        "health: hwbench cases that measure the hardware itself",
         "multinode: hwbench cases that span several nodes",
         "deepspeed: hwbench cases that run on DeepSpeed",
         *(f"zero{stage}: hwbench cases at this ZeRO stage" for stage in (1, 2, 3)),

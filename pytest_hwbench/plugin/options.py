@@ -1,7 +1,6 @@
 """The plugin's options: their flags, their help and their values."""
 
 import re
-import shlex
 from argparse import SUPPRESS
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,26 +39,6 @@ def _shard(value: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise HwbenchError(f"expected I/N with I from 1 to N, such as 2/4, not {value!r}")
     return int(match[1]), int(match[2])
-
-
-def _hosts(value: str) -> tuple[str, ...]:
-    hosts = tuple(value.replace(",", " ").split())
-    for host in hosts:
-        if not re.fullmatch(r"\w[\w.@-]*", host):
-            raise HwbenchError(f"{host!r} is not a host's name")
-        if hosts.count(host) > 1:
-            raise HwbenchError(f"{host} is named twice")
-    return hosts
-
-
-def _launcher(value: str) -> str:
-    try:
-        shlex.split(value)
-    except ValueError as error:
-        raise HwbenchError(f"{value!r}: {error}") from None
-    if "{host}" not in value:
-        raise HwbenchError("the command must hold {host}, as in 'srun -N1 -n1 -w {host}'")
-    return value
 
 
 def _option(
@@ -206,10 +185,10 @@ class Options:
         "--hw-oversubscribe", None, "also run CPU cases with more ranks than cores, ungated"
     )
     hosts: tuple[str, ...] | None = _option(
-        "--hw-hosts", "A,B", "the nodes for cases that span several", _hosts
+        "--hw-hosts", "A,B", "the nodes for cases that span several", values.hosts
     )
     launcher: str | None = _option(
-        "--hw-launcher", "COMMAND", "what runs a program on {host} (default: ssh)", _launcher
+        "--hw-launcher", "COMMAND", "what runs a program on {host} (default: ssh)", values.launcher
     )
     scale: Scale | None = _option(
         "--hw-scale",

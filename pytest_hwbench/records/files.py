@@ -30,6 +30,7 @@ _OUTPUTS = {
         "a github-action-benchmark export",
         r'\[\s*(\]|\{.*"lower is better")',
     ),
+    "health": ("a health report", r'\{\s*"format": ?\d+,\s*"created_at": ?"[^"]*",\s*"simulated":'),
     "history": ("a file of findings", r'\{\s*"format": ?\d+,\s*"series":'),
 }
 

@@ -169,6 +169,9 @@ class Launch(Record):
     """The shape of that input in the first of those steps."""
     flops: Amount | None = None
     bytes: Amount | None = None
+    first_token_seconds: list[Amount] = []
+    token_seconds: list[Amount] = []
+    """A generation's time to each step's first token, and that of every later token."""
     recorded: dict[str, Value] = {}
     """The benchmark's own metrics."""
     turn_steps: PositiveInt | None = None

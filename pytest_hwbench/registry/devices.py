@@ -83,6 +83,8 @@ class Device:
     """Whether libraries read their rank on import, so that only torch can be preloaded."""
     has_watchdog: bool = False
     """Whether a collective times out if its ranks are paused right after it."""
+    has_peer_links: bool = False
+    """Whether two ranks can send to each other directly, over a link that is worth checking."""
     can_be_simulated: bool = False
     computes_in_caller: bool = False
     """Whether the thread that calls an operator also computes it, as on a CPU."""

@@ -23,13 +23,13 @@ def alone(case: CaseResult, *flags: str) -> str:
     return shlex.join([*words[:2], *flags, *words[2:]])
 
 
-def reproduce(case: CaseResult) -> str:
+def reproduce(case: CaseResult, *flags: str) -> str:
     comparison, good = case.comparison, _good_commit(case)
     if comparison and comparison.method == "stored":
-        return alone(case, "--compare-baseline")
+        return alone(case, "--compare-baseline", *flags)
     if comparison and "/" in comparison.against and not comparison.against.endswith(")"):
-        return alone(case, f"--compare-python={comparison.against}")
-    return alone(case, f"--compare-ref={good}") if good else alone(case)
+        return alone(case, f"--compare-python={comparison.against}", *flags)
+    return alone(case, *([f"--compare-ref={good}"] if good else []), *flags)
 
 
 def bisect(case: CaseResult) -> str | None:
@@ -37,10 +37,28 @@ def bisect(case: CaseResult) -> str | None:
     good, bad = _good_commit(case), case.observation and case.observation.commit
     if case.verdict != "regressed" or not (good and bad) or good == bad.removesuffix("+"):
         return None
+    return _bisect_between(case, good, bad.removesuffix("+"))
+
+
+def for_failure(case: CaseResult, record_command: str) -> list[tuple[str, str]]:
+    """Each command that a reader may want next, with its label."""
+    found = [("Reproduce", reproduce(case))]
+    if case.error or case.comparison is None:
+        search = f"git bisect start HEAD GOOD && git bisect run {alone(case)}"
+        return [*found, ("Bisect", search)]
+    if case.verdict == "machine-slower":
+        found.append(("Check the machine", "hwbench health"))
+    if case.verdict != "no-baseline":
+        good = _good_commit(case) or "GOOD"
+        found.append(("Bisect", bisect(case) or _bisect_between(case, good, "HEAD")))
+    waiver = reproduce(case, f"--hw-accept={case.id}")
+    return [*found, ("Accept", record_command if case.comparison.method == "stored" else waiver)]
+
+
+def _bisect_between(case: CaseResult, good: str, bad: str) -> str:
     words = _words(case)
     rest = words if words[0] == "hwbench" else [words[1].partition("::")[0], *words[2:]]
-    command = ["hwbench", "bisect", good, bad.removesuffix("+"), "-k", case.id]
-    return shlex.join([*command, "--", *rest])
+    return shlex.join(["hwbench", "bisect", good, bad, "-k", case.id, "--", *rest])
 
 
 def _words(case: CaseResult) -> list[str]:

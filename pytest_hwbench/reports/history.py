@@ -62,6 +62,39 @@ def state(trend: Trend) -> str:
     return "steady" if len(trend.nights) >= MIN_NIGHTS else f"needs {MIN_NIGHTS} nights"
 
 
+def standing_slowdown(trend: Trend) -> str:
+    """For example `Still 12.0% slower than on 2026-01-05: over 41 nights, to 2026-02-15`."""
+    figure = f"Still {-(trend.slowdown or 0):.1%} slower"
+    if not (since := trend.since):
+        return f"{figure} than at its best"
+    nights = sum(night.recorded_at > since.recorded_at for night in trend.nights)
+    net = ", net of the machine" * any(trend.machine)
+    span = f"over {plural(nights, 'night')}, to {_day(trend.nights[-1])}"
+    return f"{figure} than on {_day(since)}{net}: {span}"
+
+
+def trend_commands(trend: Trend) -> list[tuple[str, str]]:
+    """For a case that is still worse than at its best."""
+    key, metric = trend.key, next(iter(trend.worse_metrics), None)
+    since = trend.since or (trend.others[metric].since if metric else None) or trend.nights[0]
+    good, bad = (x.commit and x.commit.removesuffix("+") for x in (since, trend.nights[-1]))
+    options = options_for(key)
+    bisect = ["hwbench", "bisect", good or "GOOD", bad or "BAD", "-k", key.id]
+    bisect += ["--metric", metric] if metric and not trend.slowdown else []
+    return [
+        ("Reproduce", shlex.join(["pytest", key.id, f"--compare-ref={good or 'GOOD'}", *options])),
+        ("Bisect", shlex.join([*bisect, *(["--", *options] if options else [])])),
+        ("Accept", shlex.join(["pytest", key.id, "--save-baseline", *options])),
+    ]
+
+
+def gap_commands(gap: Gap) -> list[tuple[str, str]]:
+    return [
+        ("Reproduce", shlex.join(["pytest", gap.id, *(options_for(gap.key) if gap.key else [])])),
+        ("Retire", shlex.join(["hwbench", "history", "DIR", "--retired", gap.id])),
+    ]
+
+
 def gap_state(gap: Gap) -> str:
     if gap.kind == "overdue":
         return f"unmeasured for {plural(gap.days, 'day')}"

@@ -27,6 +27,7 @@ class Series:
     name: str
     key: Key
     points: list[Point]
+    measurements: list[Measurement]
 
 
 def scaling_series(cases: Sequence[CaseResult]) -> list[Series]:
@@ -40,7 +41,7 @@ def scaling_series(cases: Sequence[CaseResult]) -> list[Series]:
             name = re.sub(rf"-ws{size}\b|-nodes\d+\b", "", each.key.id)
             groups[each.key.model_copy(update={"id": name}), each.settings.batch_size][size] = each
     return [
-        Series(key.id, key, _points(group))
+        Series(key.id, key, _points(group), list(group.values()))
         for (key, _), group in sorted(groups.items(), key=lambda item: item[0][0].id)
         if len(group) > 1
     ]

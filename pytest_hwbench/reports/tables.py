@@ -56,7 +56,8 @@ def table(
         return ""
     cells = {name: [printable(row.get(name) or "-") for row in rows] for name in names}
     widths = {name: max(len(name) + _GAP, *map(len, cells[name])) for name in names}
-    room, dropped = terminal_width() + _GAP, []
+    room = terminal_width() + _GAP
+    dropped: list[str] = []
     droppable = [x for x in optional if x in names]
     while droppable and len(names) > 2 and sum(widths[x] + _GAP for x in names) > room:
         names.remove(droppable[-1])

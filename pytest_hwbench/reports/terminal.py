@@ -136,6 +136,7 @@ def _row(case: CaseResult) -> Row:
     judged = case.verdict or case.outcome == "failed" or case.error or case.simulated or case.count
     estimates = case.count.estimates if case.count else []
     measurement = case.measurement
+    launches = [*measurement.launches, *measurement.shared_launches] if measurement else []
     wait, first = measurement and measurement.input_share, case.seconds_to_first_step
     return {
         "scale": scale_label(key) if key else None,
@@ -149,7 +150,7 @@ def _row(case: CaseResult) -> Row:
         "peak MiB": None if peak is None else mebibytes(peak),
         "bound by": f"{estimates[0].bound} (estimate)" if estimates else None,
         "first step": f"{first:.2f} s" if first else None,
-        "launches": measurement and str(len([*measurement.launches, *measurement.shared_launches])),
+        "launches": str(len(launches)) if launches else None,
         "change": signed_change(case.change) if case.change else None,
         "net of machine": signed_change(case.adjusted_change) if case.adjusted_change else None,
         "verdict": verdict_label(case) if judged else None,

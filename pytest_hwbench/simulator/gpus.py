@@ -40,6 +40,8 @@ class SimulatedGpu:
     """Memory that another process holds."""
     lost_after: int | None = None
     """The number of launches after which it falls off the bus."""
+    corrupts: bool = False
+    """Whether a bit is wrong in what it computes."""
     exclusive: bool = False
     """Whether it is in exclusive-process mode."""
     old_nvml: bool = False
@@ -53,6 +55,7 @@ _FAULTS: dict[str, Callable[[str], Any] | None] = {
     "throttled": None,
     "taken_gib": values.positive,
     "lost_after": lambda text: 0 if text == "0" else values.count(text),
+    "corrupts": None,
     "exclusive": None,
     "old_nvml": None,
     "mig": values.count,
@@ -168,6 +171,7 @@ def _line(identifier: str, gpu: SimulatedGpu, parent: int) -> str:
         gpu.slowdown * (_THROTTLED_TIME if gpu.throttled else 1),
         _THERMAL_SLOWDOWN * gpu.throttled,
         int(gpu.exclusive),
+        int(gpu.corrupts),
         -1 if gpu.lost_after is None else gpu.lost_after,
         gpu.near_cores.start,
         gpu.near_cores.stop - 1,

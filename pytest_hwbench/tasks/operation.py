@@ -1,13 +1,14 @@
 """Timing any callable: no model, loss or optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 
-from pytest_hwbench.case import Operation
+from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout
 from pytest_hwbench.precisions import NUMBER_FORMATS
@@ -15,18 +16,32 @@ from pytest_hwbench.tasks.training import count_parameters
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.batches import map_tensors, shapes
 from pytest_hwbench.worker.clock import Step, StepClock
-from pytest_hwbench.worker.protocol import Job
+from pytest_hwbench.worker.protocol import Job, StepSize
 
 
 def call_repeatedly(operation: Operation, job: Job, backend: Backend, clock: StepClock) -> None:
     """Call for as long as the clock returns. Every call gets the same inputs."""
-    case, run = job.case, operation.run
-    if not callable(run):
-        raise HwbenchError(f"Operation.run must be a callable, not {type(run).__name__}")
-    if case.layout != Layout():
+    if job.case.layout != Layout():
         raise HwbenchError(
             "an Operation has no model to spread over ranks: drop the marker's layout"
         )
+    call, size = prepare_call(operation, job.case, backend)
+    step = Step(flops=size.declared_flops)
+    clock.start(size)
+    while True:
+        result = call()  # A lazy device computes only what is still held.
+        if not backend.has_device_clock:
+            backend.wait()  # Or a call's time would be that of queueing it.
+        del result
+        clock.tick(step)
+
+
+def prepare_call(
+    operation: Operation, case: Case, backend: Backend
+) -> tuple[Callable[[], Any], StepSize]:
+    """Move and cast an operation's inputs, and bind them."""
+    if not callable(run := operation.run):
+        raise HwbenchError(f"Operation.run must be a callable, not {type(run).__name__}")
     dtype = getattr(torch, NUMBER_FORMATS[case.precision].dtype)
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,15 +63,8 @@ def call_repeatedly(operation: Operation, job: Job, backend: Backend, clock: Ste
         run = run.to(backend.device, dtype)
     if case.compile:
         run = backend.compile(run)
-    step = Step(flops=size.declared_flops)
     backend.end_step()
-    clock.start(size)
-    while True:
-        result = run(*arguments, **keywords)  # A lazy device computes only what is still held.
-        if not backend.has_device_clock:
-            backend.wait()  # Or a call's time would be that of queueing it.
-        del result
-        clock.tick(step)
+    return partial(run, *arguments, **keywords), size
 
 
 def _amount(name: str, value: Any) -> float | None:

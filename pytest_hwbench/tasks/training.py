@@ -25,13 +25,15 @@ def train(training: Training, job: Job, backend: Backend, clock: StepClock) -> N
 
 def described(training: Training, evaluation: Evaluation | None = None) -> Facts:
     """What the factory says of its recipe and its data."""
-    notes: list[str] = []
-    for built in (training, evaluation):
-        said = getattr(built, "notes", ())
-        notes += [said] if isinstance(said, str) else map(str, said)
+    notes = [*notes_of(training), *notes_of(evaluation)]
     if not isinstance(training.recipe, str | None):
         raise HwbenchError(f"Training.recipe must be a string, not {training.recipe!r}")
     return Facts(recipe=training.recipe, notes=list(dict.fromkeys(notes)))
+
+
+def notes_of(built: object) -> list[str]:
+    said = getattr(built, "notes", ())
+    return [said] if isinstance(said, str) else list(map(str, said))
 
 
 def count_parameters(parameters: Any) -> StepSize:

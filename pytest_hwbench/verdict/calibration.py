@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pytest_hwbench.records.measurement import Launch, Measurement
 from pytest_hwbench.records.results import CaseResult
 from pytest_hwbench.values import MAX_LAUNCHES
+from pytest_hwbench.verdict import sharing
 from pytest_hwbench.verdict.judge import judge
 from pytest_hwbench.verdict.peers import Peer
 
@@ -38,7 +39,7 @@ class Trial:
         The launches are repeated up to the limit. That keeps the error of this trial's estimate,
         which a longer run would shrink, so the answer leans toward no.
         """
-        reference, candidate = self.sides
+        reference, candidate = sharing.sides(*self.sides) or self.sides
         method = self.case.comparison.method if self.case.comparison else "stored"
         slower = _repeated(candidate, [_slowed(launch, slowdown) for launch in candidate.launches])
         if method != "stored":
@@ -70,7 +71,9 @@ class Series:
 
 
 def _repeated(measurement: Measurement, launches: list[Launch]) -> Measurement:
-    return measurement.model_copy(update={"launches": launches * (MAX_LAUNCHES // len(launches))})
+    many = launches * (MAX_LAUNCHES // len(launches))
+    shared = many if measurement.launches == measurement.shared_launches else []
+    return measurement.model_copy(update={"launches": many, "shared_launches": shared})
 
 
 def _slowed(launch: Launch, slowdown: float) -> Launch:

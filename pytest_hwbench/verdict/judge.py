@@ -26,8 +26,7 @@ def judge(
         return Judgement(verdict="inconclusive", findings=[lack])
     shared = None if method == "stored" else sharing.sides(reference, candidate)
     old, new, one_offs = without_one_offs(*(shared or (reference, candidate)))
-    noise = speed.SHARED_LAUNCH_NOISE if shared else speed.LAUNCH_NOISE
-    metrics = MetricComparison(old, new, method, policy, noise)
+    metrics = MetricComparison(old, new, method, policy, shared=bool(shared))
     if changes := metrics.redefinitions():
         return Judgement(verdict="work-changed", findings=changes)
     judgement, policy = metrics.throughput(), metrics.policy

@@ -66,9 +66,12 @@ class MetricComparison:
         candidate: Measurement,
         method: Method,
         policy: Policy,
-        launch_noise: float = speed.LAUNCH_NOISE,
+        *,
+        shared: bool = False,
     ) -> None:
-        self._launch_noise = launch_noise
+        """`shared` is whether the launches ran at once, on one core."""
+        self._launch_noise = speed.SHARED_LAUNCH_NOISE if shared else speed.LAUNCH_NOISE
+        self._server_noise = speed.SHARED_SERVER_NOISE if shared else speed.SERVER_NOISE
         self._sides = reference, candidate
         self._watched = bool(reference.watches and candidate.watches)
         self._judge_speed = speed.judge_stored if method == "stored" else speed.judge_paired
@@ -102,7 +105,9 @@ class MetricComparison:
         ]
 
     def throughput(self) -> Judgement:
-        timing = speed.Timing(noise=self._launch_noise, tests=self._tests)
+        timing = speed.Timing(
+            noise=self._launch_noise, tests=self._tests, server_noise=self._server_noise
+        )
         return self._judge_speed(*self._sides, self.policy.threshold, self.policy.launches, timing)
 
     def judge(self, throughput: Judgement) -> tuple[dict[str, MetricJudgement], Review]:
@@ -192,7 +197,7 @@ class MetricComparison:
         # A time that grows by 25% is a speed that falls by 20%.
         threshold = pair.threshold or 0
         threshold = threshold if sign > 0 else threshold / (1 + threshold)
-        timing = speed.Timing(log_speed, metric.noise, self._tests)
+        timing = speed.Timing(log_speed, metric.noise, self._tests, self._server_noise)
         found = self._judge_speed(*self._sides, threshold, self.policy.launches, timing)
         verdict = found.verdict
         # It may not follow the probes, as a wait does not. So they excuse, and never accuse.

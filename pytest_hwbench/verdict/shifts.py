@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ _LEAST_NOISE = 0.002
 _OUTLIER_DEVIATIONS = 3
 _JUMP_DEVIATIONS = 3
 _CREEP_DEVIATIONS = 4.5
+_KNOTS = 25
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Signal:
         # The very best block is so partly by luck.
         best = nights[levels >= levels.max() - 2 * error]
         found = Decline(int(best[-1, 0]), best.ravel(), nights[-1])
-        return found if found.size_in(self) <= -least else None
+        return found.with_ramp(self) if found.size_in(self) <= -least else None
 
     def _sides(self, start: int, step: int, end: int) -> tuple[Values, Values]:
         return (
@@ -139,8 +141,24 @@ class Decline:
     start: int
     best_nights: NDArray[np.int_]
     last_nights: NDArray[np.int_]
+    ramp: Values | None = None
+    """The fall's shape from the first of the best nights on: 0 before it, and 1 after."""
+
+    def with_ramp(self, signal: Signal) -> "Decline":
+        """Fit a level, a slope and a level. The blocks' means miss both ends of a long slope."""
+        first, end = int(self.best_nights[0]), len(signal.values) - 1
+        nights, values = np.arange(first, end + 1), signal.values[first:]
+        knots = np.unique(np.linspace(first, end, _KNOTS).round().astype(int))
+        spans = list(combinations(knots, 2))
+        ramps = np.array([np.clip((nights - a) / (b - a), 0, 1) for a, b in spans])
+        centred = ramps - ramps.mean(axis=1, keepdims=True)
+        best = int(np.argmin(centred @ values / np.linalg.norm(centred, axis=1)))
+        fitted = replace(self, start=int(spans[best][0]), ramp=ramps[best])
+        return fitted if fitted.size_in(signal) < self.size_in(signal) else self
 
     def size_in(self, signal: Signal) -> float:
+        if self.ramp is not None:
+            return float(np.polyfit(self.ramp, signal.values[-len(self.ramp) :], 1)[0])
         return float(
             signal.values[self.last_nights].mean() - signal.values[self.best_nights].mean()
         )

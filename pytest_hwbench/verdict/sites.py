@@ -101,4 +101,4 @@ def _pattern(site: Site) -> str:
 
 def _wording(site: Site) -> tuple[str, str] | None:
     """Lines move between versions, so one is known by its function and its text."""
-    return site.source and (site.source.function, site.source.text)
+    return (site.source.function, site.source.text) if site.source else None

@@ -11,8 +11,9 @@ from pytest_hwbench.records.measurement import Environment, Launch, Measurement
 from pytest_hwbench.verdict.interval import Estimate, step_noise
 from pytest_hwbench.verdict.sampling import is_sequential
 
-# Launches forked from one server share its memory layout, so two sides differ steadily.
+# Launches forked from one server share its libraries' addresses, so two sides differ steadily.
 SERVER_NOISE = 0.003
+SHARED_SERVER_NOISE = 0.002
 # What the probes fail to follow of a machine's drift: a constant, and a share of the drift.
 DRIFT_NOISE = 0.012
 PROBE_ERROR = 0.12
@@ -31,6 +32,7 @@ class Timing:
     """A launch's log speed."""
     noise: float = LAUNCH_NOISE
     tests: int = 1
+    server_noise: float = SERVER_NOISE
 
 
 _THROUGHPUT = Timing()
@@ -73,7 +75,7 @@ def judge_paired(
     prior = _prior_deviation(timing, steps, math.hypot(*moves) / math.sqrt(len(moves)))
     ratio = Estimate.of([timing.speed(new) - timing.speed(old) for old, new in pairs], prior)
     ratio = ratio.with_noise(
-        SERVER_NOISE, sequential=is_sequential(len(pairs), launches), tests=timing.tests
+        timing.server_noise, sequential=is_sequential(len(pairs), launches), tests=timing.tests
     )
     return Judgement(verdict=classify(ratio, threshold), change=ratio.change)
 

@@ -68,6 +68,17 @@ class Trend:
     """The trends of the other gated metrics that moved. Their nights' speeds are scores."""
 
     @property
+    def since(self) -> NightlyResult | None:
+        """The last night before the losses that `slowdown` adds up."""
+        level, start = 1.0, None
+        changed_at = self.work_changes[-1][1].recorded_at if self.work_changes else None
+        for shift in sorted(self.shifts, key=lambda shift: shift.before.recorded_at):
+            if shift.cause == "code" and not (changed_at and shift.before.recorded_at < changed_at):
+                start = shift.before if level == 1 else start
+                level = min(1.0, level * (1 + shift.own_change))
+        return start if self.slowdown else None
+
+    @property
     def worse_metrics(self) -> list[str]:
         return [name for name, other in self.others.items() if other.slowdown]
 

@@ -1,8 +1,9 @@
 """The step clock: every timed loop tells it about each optimizer step."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from typing import Any, Literal
 
 import torch
@@ -48,6 +49,8 @@ class Step:
     skipped: torch.Tensor | None = None
     """Whether the gradient scaler left the weights as they were."""
     input_seconds: float | None = None
+    token_marks: Sequence[Any] = ()
+    """A generation's start, and the end of each of its tokens."""
 
 
 class StepClock:
@@ -212,6 +215,11 @@ class StepClock:
             flops=[step.flops for step in steps],
             skipped=[bool(step.skipped) for step in steps],
             input_seconds=[step.input_seconds for step in steps],
+            token_seconds=[
+                list(starmap(backend.seconds_between, pairwise(step.token_marks)))
+                for step in steps
+                if step.token_marks
+            ],
             peak_memory_bytes=backend.peak_memory_bytes(),
             model_inputs=(self.inputs.elements, self.inputs.shape),
             threads=torch.get_num_threads(),

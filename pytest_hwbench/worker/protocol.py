@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_hwbench.case import Case
+from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.layout import Layout, Shape
+from pytest_hwbench.precisions import Precision
 from pytest_hwbench.recording import Recorded
 
 VERSION = 2
@@ -50,6 +51,25 @@ class Script:
 
     source: Factory
     arguments: list[str]
+
+
+@dataclass(frozen=True)
+class Check:
+    """An operation that `hwbench health` times in every round."""
+
+    operation: Operation
+    precision: Precision = "fp32"
+    calls: int | None = None
+    """Per round. With None, a rank takes as many as fill a moment, so it must not communicate."""
+    launches: int | None = None
+    """Those of one call, if they are what the check counts."""
+
+
+@dataclass(frozen=True)
+class Checks:
+    """A round of checks. Each records its speed under its name."""
+
+    checks: dict[str, Check]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -355,6 +375,8 @@ class Turn:
     flops: list[float | None] = field(default_factory=list)
     skipped: list[bool] = field(default_factory=list)
     input_seconds: list[float | None] = field(default_factory=list)
+    token_seconds: list[list[float]] = field(default_factory=list)
+    """For each step of a generation, the time of each token."""
     peak_memory_bytes: int | None = None
     threads: int = 1
     lone_thread: bool = False

@@ -26,7 +26,7 @@ from pytest_hwbench.registry.tasks import TASKS, task_for
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import StepClock
 from pytest_hwbench.worker.probes import serve_probes
-from pytest_hwbench.worker.protocol import Channel, Factory, Failed, Job, Script, Started
+from pytest_hwbench.worker.protocol import Channel, Checks, Factory, Failed, Job, Script, Started
 
 _NO_ROOM = (
     "out of memory",
@@ -45,6 +45,7 @@ def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     channel.send(Started(pid=os.getpid()))
     job = replace(job, case=replace(job.case, rank=rank))
+    _padding = None if job.counted else _shift_heap()
     try:
         torch.set_num_threads(job.threads)
         _work(job, resolve_name(job.case.traits.worker)(job), channel, store_url)
@@ -71,13 +72,20 @@ def _work(job: Job, backend: Backend, channel: Channel, store_url: str) -> None:
         built = _build(job, factory)
     clock.ignores = [name for name in _WORKLOAD_OPTIONS if name not in read]
     if (task := task_for(built)) is None:
-        *kinds, last = (x.returns.__name__ for x in TASKS.all.values() if x.returns is not Script)
+        public = [x.returns for x in TASKS.all.values() if x.returns not in (Script, Checks)]
+        *kinds, last = (each.__name__ for each in public)
         raise HwbenchError(
             f"{factory.name} must return a {', '.join(kinds)} or {last}, not {type(built).__name__}"
         )
     clock.task = task.name
     resolve_name(task.run)(built, job, backend, clock)
     raise HwbenchError(f"the {task.name} task returned before its steps were over")
+
+
+def _shift_heap() -> list[bytearray]:
+    """Give each launch other addresses, so that the luck of one layout averages out."""
+    sizes = random.SystemRandom()
+    return [bytearray(sizes.randrange(2**power)) for power in range(5, 17) for _ in range(4)]
 
 
 def _form_world(job: Job, backend: Backend, store_url: str) -> None:

@@ -4,7 +4,7 @@ The pytest process imports this module, so it imports no torch. Each factory imp
 with a plain statement, which the launcher reads in order to preload that module.
 """
 
-from pytest_hwbench.case import Case, Evaluation, Training
+from pytest_hwbench.case import Case, Evaluation, Generation, Training
 
 __all__ = [
     "bert_mlm",
@@ -15,6 +15,8 @@ __all__ = [
     "gpt2_clm",
     "gpt2_clm_evaluation",
     "gpt2_lm",
+    "llama_clm",
+    "llama_generation",
     "megatron_gpt",
     "mnist_lenet",
     "polynomial_regression",
@@ -66,6 +68,22 @@ def gpt2_lm(
     from pytest_hwbench.workloads.gpt2 import cluster_lm
 
     return cluster_lm(case, model=model, data_set=data_set, tokenizer=tokenizer, dropout=dropout)
+
+
+def llama_clm(case: Case, *, tokenizer: str = _GPT2_TOKENIZER) -> Training:
+    """A Llama-style model predicting the next token of WikiText-103."""
+    from pytest_hwbench.workloads.llama import causal_lm
+
+    return causal_lm(case, tokenizer=tokenizer)
+
+
+def llama_generation(
+    case: Case, *, tokenizer: str = _GPT2_TOKENIZER, new_tokens: int | None = None
+) -> Generation:
+    """The model of `llama_clm`, continuing passages of WikiText-103."""
+    from pytest_hwbench.workloads.llama import continuation
+
+    return continuation(case, tokenizer=tokenizer, new_tokens=new_tokens)
 
 
 def bert_ner(

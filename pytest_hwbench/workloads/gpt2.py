@@ -107,7 +107,7 @@ def cluster_lm(
     )
     return replace(
         _training(case, size, dropout, None, feed.training(case)),
-        loss=_pair_loss if wanted is WMT16 else _block_loss,
+        loss=_pair_loss if wanted is WMT16 else block_loss,
         optimizer=adamw(case, size.learning_rate, CLUSTER_WEIGHT_DECAY),
         max_grad_norm=None,
     )
@@ -131,7 +131,7 @@ def _training(
     return Training(
         model=model,
         batches=stream.batches,
-        loss=_block_loss,
+        loss=block_loss,
         optimizer=adamw(case, size.learning_rate),
         max_grad_norm=MAX_GRAD_NORM,
         flops=flops,
@@ -140,7 +140,7 @@ def _training(
     )
 
 
-def _block_loss(model: nn.Module, batch: Batch) -> Tensor:
+def block_loss(model: nn.Module, batch: Batch) -> Tensor:
     loss: Tensor = model(batch["input_ids"], labels=batch["input_ids"]).loss
     return loss
 

@@ -23,6 +23,7 @@ _ANY = Device(
     channels_last=True,
     long_warmup=True,
     has_watchdog=True,
+    has_peer_links=True,
     can_be_simulated=True,
     precision_overrides=("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
     visible_variable="CUDA_VISIBLE_DEVICES",

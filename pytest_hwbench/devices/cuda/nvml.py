@@ -41,7 +41,10 @@ def visible_gpus() -> list[dict[str, Any]]:
     # A process that can see a MIG slice sees the first one, and no other device.
     seen = [gpu for gpu in working if gpu["id"].startswith("MIG-")][:1] or working
     shares = share_out([gpu["host_cores"] for gpu in seen])
-    return [gpu | {"host_cores": share} for gpu, share in zip(seen, shares, strict=True)]
+    lost = [gpu["error"] for gpu in visible if "error" in gpu and "answer" in gpu["error"]]
+    return [
+        gpu | {"host_cores": x, "lost_peers": lost} for gpu, x in zip(seen, shares, strict=True)
+    ]
 
 
 def _card(index: int) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import html
 import math
-from statistics import fmean
+from itertools import accumulate
+from statistics import fmean, median
 from typing import Any
 
 from pytest_hwbench.records.measurement import Measurement
@@ -14,6 +15,7 @@ from pytest_hwbench.verdict.trends import Trend
 Figure = dict[str, Any]
 
 MAX_POINTS = 400
+_LATEST_NIGHTS = 3
 _BLUE, _GREY, _RED, _GREEN, _AMBER = "#2f6fde", "#98a2b3", "#d9382e", "#1a9156", "#c98500"
 
 
@@ -32,7 +34,29 @@ def step_times(case: CaseResult) -> Figure:
             for name, side, colour in present
         ],
         {"title": {"text": f"timed step, launch after launch{averaged}"}},
-        {"title": {"text": "ms a step"}, "rangemode": "tozero"},
+        {"title": {"text": "ms per step"}, "rangemode": "tozero"},
+    )
+
+
+def job_timeline(case: CaseResult) -> Figure:
+    """How far each side's quickest watch had got, at each moment. A pause is a level stretch."""
+    sides = [
+        ("reference", case.comparison and case.comparison.reference, _GREY),
+        ("this run", case.measurement, _RED if case.outcome == "failed" else _BLUE),
+    ]
+    traces = []
+    for name, side, colour in sides:
+        if side and side.watches:
+            watch = min(side.watches, key=lambda each: each.seconds / each.steps)
+            ends = list(accumulate(watch.step_seconds, initial=watch.seconds_to_first_step))
+            kept = [*range(0, len(ends) - 1, math.ceil(len(ends) / MAX_POINTS)), len(ends) - 1]
+            x = [0, ends[0], *(ends[index] for index in kept), watch.seconds]
+            y = [0, 0, *(watch.first_steps + index for index in kept), watch.steps]
+            traces.append(_line(name, colour, x=list(map(_short, x)), y=y))
+    return _figure(
+        traces,
+        {"title": {"text": "seconds since the job started"}, "rangemode": "tozero"},
+        {"title": {"text": "steps done"}, "rangemode": "tozero"},
     )
 
 
@@ -75,6 +99,14 @@ def trend(trend: Trend) -> Figure:
     if any(trend.machine):
         net = [_short(rate / math.exp(by)) for rate, by in zip(rates, trend.machine, strict=True)]
         traces.insert(0, _line("net of the machine", _GREY, x=times, y=net))
+    if trend.slowdown and trend.since:
+        # The headline's figure, drawn from where it starts to where the case is now.
+        start = nights.index(trend.since)
+        now = median(traces[0]["y"][max(start + 1, len(nights) - _LATEST_NIGHTS) :])
+        ends = [_short(now / (1 + trend.slowdown)), _short(now)]
+        span = [times[start], times[-1]]
+        name = f"{-trend.slowdown:.1%} slower"
+        traces.append(_line(name, _RED, dash="dot", x=span, y=ends, mode="lines+markers"))
     figure = _figure(traces, {"type": "date"}, {"title": {"text": "samples/s"}})
     figure["layout"]["shapes"] = [
         {

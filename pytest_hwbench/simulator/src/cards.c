@@ -26,11 +26,11 @@ static pthread_once_t loaded = PTHREAD_ONCE_INIT;
 
 static bool read_card(FILE *file, Card *c)
 {
-    return fscanf(file, "%63s %d %d %d %zu %zu %d %lf %lf %lf %lf %lf %u %d %ld %d %d %95[^\n]",
+    return fscanf(file, "%63s %d %d %d %zu %zu %d %lf %lf %lf %lf %lf %u %d %d %ld %d %d %95[^\n]",
                   c->uuid, &c->parent, &c->major, &c->minor, &c->memory_bytes, &c->taken_bytes,
                   &c->other_pid, &c->fp32_flops, &c->tf32_flops, &c->half_flops,
                   &c->bytes_per_second, &c->slowdown, &c->throttle_reasons, &c->exclusive,
-                  &c->lost_after, &c->first_core, &c->last_core, c->name) == 18;
+                  &c->corrupts, &c->lost_after, &c->first_core, &c->last_core, c->name) == 19;
 }
 
 static void load(void)

@@ -21,7 +21,7 @@ typedef struct {
     double fp32_flops, tf32_flops, half_flops, bytes_per_second;
     double slowdown; /* Multiplies the time of all work. */
     unsigned throttle_reasons;
-    int exclusive;
+    int exclusive, corrupts;
     long lost_after; /* The launches after which it falls off the bus, or -1. */
     int first_core, last_core;
 } Card;

@@ -237,8 +237,11 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
     }
     if (!from_device)
         memmove(target, source, size);
-    else if (!kept_bytes(source, target, size))
+    else if (size && !kept_bytes(source, target, size)) {
+        const Card *card = card_of(stream);
         memset(target, 0, size);
+        *(char *)target = card && card->corrupts;
+    }
     TRY(enqueue(stream, "Memcpy DtoH", size / HOST_LINK_BYTES_PER_SECOND));
     /* A copy to memory that is not pinned returns only when it is done. */
     return type_of(target) == cudaMemoryTypeHost ? cudaSuccess : drain(stream);

@@ -84,7 +84,8 @@ class WorkCounter(TorchDispatchMode):
                 raise self.values.refusal
 
     def finish(self, steps: int, *, compiled: bool) -> RankCounts:
-        sites, self._sites = self._sites or {}, None
+        sites: dict[Site, Counter[str]] = self._sites or {}
+        self._sites = None
         gc.enable()
         totals = {name: sum(x[name] for x in sites.values()) / steps for name in COUNTED}
         return RankCounts(

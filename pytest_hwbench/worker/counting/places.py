@@ -62,7 +62,7 @@ class Places:
             if place.module and self._model_call is None:
                 self._model_call = next(reversed(list(own_positions(frames[0]))), None)
             # Autograd numbers an operator's node just before the operator runs.
-            self._nodes.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+            self._nodes.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
             return place
         node = torch._C._current_autograd_node()
         forward = self._nodes.get(node._sequence_nr()) if node else None

@@ -1,38 +1,134 @@
 "use strict";
 
+// The address holds the view, as in #words=gpt2&machine=..., #case=ID or #history. Each entry of
+// the browser's history also keeps how far the lists were opened and the page was scrolled.
+const FIELDS = ["words", "outcome", "zero", "machine"];
+const MOST_PRINTED_CHARTS = 40;
 const filters = document.getElementById("filters");
+const banner = document.getElementById("view");
+const tagsOf = (element, name) => ({ element, tags: JSON.parse(element.dataset[name]) });
+const rows = [...document.querySelectorAll("[data-row]")].map((row) => tagsOf(row, "row"));
 const lists = [...document.querySelectorAll("[data-page]")].map((element) => ({
-  element,
   page: Number(element.dataset.page),
-  limit: Number(element.dataset.page),
+  limit: 0,
   more: element.querySelector(".more"),
   none: element.querySelector(".none"),
-  items: [...element.querySelectorAll("[data-tags]")].map((item) => ({
-    item,
-    tags: JSON.parse(item.dataset.tags),
-  })),
+  items: [...element.querySelectorAll("[data-tags]")].map((item) => tagsOf(item, "tags")),
 }));
+let view = new URLSearchParams();
+
+function matches([id, zero, machine, outcome]) {
+  const is = (name, value) => !view.get(name) || view.get(name) === String(value);
+  const words = (view.get("words") ?? "").toLowerCase().split(/\s+/);
+  return (
+    words.every((word) => id.toLowerCase().includes(word)) &&
+    is("case", id) &&
+    is("zero", zero) &&
+    is("machine", machine) &&
+    is("outcome", outcome)
+  );
+}
 
 function applyFilters() {
-  const words = filters.elements.case.value.toLowerCase().split(/\s+/);
-  const stage = filters.elements.zero.value;
-  const wanted = filters.elements.machine.value;
-  const matches = ([id, zero, machine]) =>
-    words.every((word) => id.toLowerCase().includes(word)) &&
-    (!stage || String(zero) === stage) &&
-    (!wanted || machine === wanted);
+  const everything = new Set();
+  const matching = new Set();
   for (const list of lists) {
     let count = 0;
-    for (const { item, tags } of list.items) {
-      item.hidden = !tags.some(matches) || ++count > list.limit;
+    for (const { element, tags } of list.items) {
+      element.hidden = !tags.some(matches) || ++count > list.limit;
+      for (const tag of tags) {
+        everything.add(String(tag));
+        if (matches(tag)) matching.add(String(tag));
+      }
     }
     list.none.hidden = count > 0;
     list.more.hidden = count <= list.limit;
     list.more.textContent = `Show more (${Math.min(count, list.limit)} of ${count} shown)`;
   }
+  // One case is still shown beside the same work on other hardware.
+  for (const { element, tags } of rows) element.hidden = !view.get("case") && !tags.some(matches);
+  banner.hidden = ![...FIELDS, "case"].some((name) => view.get(name));
+  banner.firstElementChild.textContent = view.get("case")
+    ? `Showing only ${view.get("case")}.`
+    : `${matching.size} of ${everything.size} cases match the filters.`;
+}
+
+function remember() {
+  history.replaceState({ limits: lists.map((list) => list.limit), top: scrollY }, "");
+}
+
+function showAddress() {
+  const text = location.hash.slice(1);
+  view = new URLSearchParams(text && !text.includes("=") ? { at: text } : text);
+  for (const name of FIELDS) filters.elements[name].value = view.get(name) ?? "";
+  lists.forEach((list, index) => (list.limit = history.state?.limits[index] ?? list.page));
+  applyFilters();
+  const section = document.getElementById(view.get("at"));
+  if (history.state) {
+    scrollTo(0, history.state.top);
+  } else if (section) {
+    section.scrollIntoView();
+    focusOn(section);
+  } else {
+    scrollTo(0, 0);
+  }
+}
+
+function focusOn(element) {
+  element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
+function visit(address) {
+  remember();
+  history.pushState(null, "", address);
+  showAddress();
+}
+
+function followLink(event) {
+  const target = event.target.closest("a[href^='#']")?.getAttribute("href").slice(1);
+  if (target === undefined || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  if (target && !target.includes("=")) {
+    visit(`#${new URLSearchParams({ ...Object.fromEntries(view), at: target })}`);
+  } else {
+    visit(`#${target}`);
+    focusOn(banner.hidden ? document.querySelector("h1") : banner);
+  }
+}
+
+function followFilters(event) {
+  const typedOn = event.target.name === "words" && view.get("words");
+  const chosen = FIELDS.map((name) => [name, filters.elements[name].value]);
+  view = new URLSearchParams(chosen.filter(([, value]) => value));
+  if (!typedOn) remember();
+  history[typedOn ? "replaceState" : "pushState"](null, "", `#${view}`);
+  applyFilters();
+}
+
+function prepareToPrint() {
+  const limits = lists.map((list) => list.limit);
+  // Paper has no buttons, so it gets every failure and every row of the table.
+  for (const list of lists) if (list.more.closest("#regressions, #changes")) list.limit = Infinity;
+  applyFilters();
+  const charts = [...document.querySelectorAll(".chart")].filter((chart) => chart.offsetParent);
+  charts.filter((chart) => !chart.firstChild).slice(0, MOST_PRINTED_CHARTS).forEach(draw);
+  for (const { firstChild } of charts) {
+    // A chart keeps the screen's size, so it has to be able to shrink to the paper's.
+    for (const svg of firstChild?.querySelectorAll("svg.main-svg") ?? []) {
+      svg.setAttribute("viewBox", `0 0 ${svg.getAttribute("width")} ${svg.getAttribute("height")}`);
+    }
+  }
+  const restore = () => {
+    lists.forEach((list, index) => (list.limit = limits[index]));
+    applyFilters();
+    for (const svg of document.querySelectorAll("svg.main-svg")) svg.removeAttribute("viewBox");
+  };
+  addEventListener("afterprint", restore, { once: true });
 }
 
 function draw(element) {
+  observer.unobserve(element);
   if (!window.Plotly) {
     // The library is megabytes of script, so the text and tables don't wait for it.
     const { textContent } = document.getElementById("plotly");
@@ -58,13 +154,13 @@ function draw(element) {
     xaxis: axis({ showgrid: false, ...layout.xaxis }),
     yaxis: axis(layout.yaxis),
   };
-  Plotly.newPlot(element, data, { ...layout, ...shared }, { displayModeBar: false, responsive: true });
+  const options = { displayModeBar: false, responsive: true };
+  Plotly.newPlot(element, data, { ...layout, ...shared, dragmode: false }, options);
 }
 
 const observer = new IntersectionObserver(
   (entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-      observer.unobserve(target);
       draw(target);
     }
   },
@@ -73,11 +169,19 @@ const observer = new IntersectionObserver(
 
 for (const list of lists) {
   list.more.addEventListener("click", () => {
+    const before = list.items.filter(({ element }) => !element.hidden).length;
     list.limit += Math.max(list.limit, list.page);
     applyFilters();
+    focusOn(list.items.filter(({ element }) => !element.hidden)[before].element);
+    remember();
   });
 }
-filters.addEventListener("input", applyFilters);
+history.scrollRestoration = "manual";
+addEventListener("popstate", showAddress);
+addEventListener("scrollend", remember);
+addEventListener("beforeprint", prepareToPrint);
+document.addEventListener("click", followLink);
+filters.addEventListener("input", followFilters);
 filters.addEventListener("submit", (event) => event.preventDefault());
-applyFilters();
+showAddress();
 document.querySelectorAll(".chart").forEach((element) => observer.observe(element));

@@ -1,0 +1,135 @@
+"""From every part's samples to a fleet's report: who is to blame, and what can't be known."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from statistics import median
+
+from pytest_hwbench.records.files import FORMAT
+from pytest_hwbench.records.health import Health, HealthReport, Judged, Sampled
+from pytest_hwbench.verdict.health import THRESHOLDS, PastSpeeds, judge_parts
+
+_DEVICES = ("core", "accelerator")
+_EVEN_SHARE = 0.7
+
+
+def diagnose_fleet(
+    parts: Sequence[Sampled], past: PastSpeeds, threshold: float | None = None
+) -> HealthReport:
+    parts = _with_even_links_alike(parts)
+    judged = judge_parts(parts, past, threshold)
+    for index, verdict, reason in [*_failures(parts), *_wrong_answers(parts)]:
+        judged[index] = _blamed(judged[index], verdict, reason)
+    devices = [part for part in judged if part.kind in _DEVICES]
+    hosts = {part.host: part for part in judged if part.kind == "host"}
+    for host in {part.host for part in devices if part.verdict != "healthy"} & hosts.keys():
+        if hosts[host].verdict == "slow":  # A bad device holds back all that its host does.
+            hosts[host] = hosts[host].model_copy(update={"verdict": "healthy", "evidence": []})
+    ends = {(part.host, part.name): part for part in devices}
+    ends |= {("", host): part for host, part in hosts.items()}
+    links = _trace_links([part for part in judged if part.kind == "link"], ends)
+    return HealthReport(
+        format=FORMAT,
+        created_at=datetime.now(UTC).replace(microsecond=0),
+        devices=[part for part in ends.values() if part.kind in _DEVICES],
+        hosts=[part for part in ends.values() if part.kind == "host"],
+        links=links,
+        notes=list(dict.fromkeys(_limits(parts, past))),
+    )
+
+
+def _blamed(part: Judged, verdict: Health, reason: str) -> Judged:
+    worst = verdict if part.verdict in ("healthy", "slow") else part.verdict
+    return part.model_copy(update={"verdict": worst, "evidence": [reason, *part.evidence]})
+
+
+def _with_even_links_alike(parts: Sequence[Sampled]) -> list[Sampled]:
+    """Links inside a host are peers only if most are equally fast, as through a switch.
+
+    Otherwise some are narrower by design, and a link's peers are its twins in other hosts.
+    """
+    speeds: defaultdict[str, list[float]] = defaultdict(list)
+    for part in parts:
+        if part.kind == "link" and part.host:
+            speeds[part.host] += [median(each) for each in part.samples.values()]
+    uneven = set()
+    for host, found in speeds.items():
+        near = [x for x in found if abs(x / median(found) - 1) < THRESHOLDS["link"] / 2]
+        uneven.update([host] * (len(near) < _EVEN_SHARE * len(found)))
+    return [
+        part.model_copy(update={"model": f"{part.model}, {part.name}"})
+        if part.kind == "link" and part.host in uneven
+        else part
+        for part in parts
+    ]
+
+
+def _failures(parts: Sequence[Sampled]) -> Iterator[tuple[int, Health, str]]:
+    for index, part in enumerate(parts):
+        if part.error and part.kind in _DEVICES:
+            yield index, "wrong", f"it gave no answer: {part.error}"
+        elif part.error:
+            yield index, "hung" if part.hung else "down", part.error
+
+
+def _wrong_answers(parts: Sequence[Sampled]) -> Iterator[tuple[int, Health, str]]:
+    digests: defaultdict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+    for part in parts:
+        if part.digest is not None and not part.wrong_answers:
+            digests[part.model, part.software][part.digest] += 1
+    for index, part in enumerate(parts):
+        votes = digests[part.model, part.software]
+        if part.wrong_answers:
+            reason = "a matrix product was not the known answer, or differed between repeats"
+            yield index, "wrong", f"{reason}, in {part.wrong_answers:,} of its rounds"
+        elif part.digest is not None and len(votes) > 1:
+            [(usual, most), (_, next_most)] = votes.most_common(2)
+            if most == next_most:
+                reason = "like devices disagree on a matrix product, and none has a majority"
+                yield index, "wrong", f"{reason}, so it may be this one or another"
+            elif part.digest != usual:
+                yield (
+                    index,
+                    "wrong",
+                    f"its matrix product differs from that of {most:,} like devices",
+                )
+
+
+def _trace_links(links: list[Judged], ends: dict[tuple[str, str], Judged]) -> list[Judged]:
+    """Blame the end that most of its bad pairs share, and otherwise the link. This edits `ends`."""
+    tested: defaultdict[tuple[str, str], list[Judged]] = defaultdict(list)
+    for link in links:
+        for name in link.ends:
+            tested[link.host, name].append(link)
+    for end, own in tested.items():
+        bad = [link for link in own if link.verdict != "healthy"]
+        if end in ends and len(bad) >= 2 and 2 * len(bad) > len(own):
+            what = "link to the other devices" if end[0] else "network link"
+            reason = (
+                f"its {what}: {len(bad)} of its {len(own)} pairs are slow or fail, "
+                f"such as {bad[0].label} ({bad[0].evidence[0]})"
+            )
+            ends[end] = _blamed(ends[end], "slow", reason)
+
+    def is_explained(link: Judged) -> bool:
+        return any(ends[link.host, name].verdict != "healthy" for name in link.ends)
+
+    return [x.model_copy(update={"evidence": []}) if is_explained(x) else x for x in links]
+
+
+def _limits(parts: Sequence[Sampled], past: PastSpeeds) -> Iterator[str]:
+    sizes = Counter(part.model for part in parts if part.samples)
+    for part in parts:
+        if part.kind == "host" or not part.samples or (part.kind == "link" and part.host):
+            continue
+        what = "link between hosts" if part.kind == "link" else part.model
+        nouns = "cores" if part.kind == "core" else f"devices ({part.model})"
+        if sizes[part.model] == 2:
+            yield (
+                f"Only two {nouns} are alike. If they differ, the slower is named, though the "
+                "other could be the odd one. If both are slow, only their past or the catalogue "
+                "can show it."
+            )
+        elif sizes[part.model] == 1 and part.key not in past:
+            means = "only the catalogue" if part.peaks else "nothing"
+            yield f"The one {what} has no peer and no past yet, so {means} can show it to be slow."

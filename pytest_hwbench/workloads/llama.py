@@ -1,0 +1,139 @@
+"""A Llama-style model: RMSNorm, rotary positions, SwiGLU and grouped-query attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import AttentionInterface, LlamaForCausalLM
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+
+from pytest_hwbench.case import Case, Generation, Training
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.names import Scale
+from pytest_hwbench.workloads.checkpoints import build_model, require_seeded
+from pytest_hwbench.workloads.data.data_sets import WIKITEXT_103
+from pytest_hwbench.workloads.data.feed import Stream
+from pytest_hwbench.workloads.data.order import Batch
+from pytest_hwbench.workloads.data.text import Blocks
+from pytest_hwbench.workloads.gpt2 import block_loss
+from pytest_hwbench.workloads.optimizers import adamw
+from pytest_hwbench.workloads.transformer import MAX_GRAD_NORM, TransformerSize
+
+_ATTENTION = "hwbench_grouped"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size(TransformerSize):
+    """The dimensions of the model, of its batches and of its answers."""
+
+    key_value_heads: int
+    feed_forward: int
+    vocabulary: int
+    length: int
+    prompt_length: int
+    new_tokens: int
+
+    def layer_flops(self, length: int) -> int:
+        key_width = self.hidden * self.key_value_heads // self.heads
+        weights = self.hidden * (2 * self.hidden + 2 * key_width + 3 * self.feed_forward)
+        return 3 * length * self.layers * (2 * weights + 4 * length * self.hidden)
+
+
+SIZES: dict[Scale, Size] = {
+    "small": Size(
+        hidden=128,
+        layers=2,
+        heads=4,
+        key_value_heads=2,
+        feed_forward=352,
+        vocabulary=2048,
+        length=128,
+        prompt_length=32,
+        new_tokens=16,
+        learning_rate=1e-3,
+    ),
+    "full": Size(
+        hidden=1024,
+        layers=24,
+        heads=16,
+        key_value_heads=4,
+        feed_forward=2816,
+        vocabulary=50304,
+        length=1024,
+        prompt_length=512,
+        new_tokens=64,
+        learning_rate=1e-4,
+    ),
+}
+
+
+def causal_lm(case: Case, *, tokenizer: str) -> Training:
+    size = SIZES[case.scale]
+    stream = _blocks(case, size, size.length, tokenizer)
+
+    def flops(batch: Batch) -> int:
+        samples, length = batch["input_ids"].shape
+        return samples * (size.layer_flops(length) + size.projection_flops(length, size.vocabulary))
+
+    return Training(
+        model=_model(size),
+        batches=stream.batches,
+        loss=block_loss,
+        optimizer=adamw(case, size.learning_rate),
+        max_grad_norm=MAX_GRAD_NORM,
+        flops=flops,
+        epoch_samples=stream.epoch_samples,
+        notes=stream.notes,
+    )
+
+
+def continuation(case: Case, *, tokenizer: str, new_tokens: int | None) -> Generation:
+    size = SIZES[case.scale]
+    if case.static_shapes:
+        raise HwbenchError(
+            f"llama_generation's cache grows, and {case.device} would compile for every token"
+        )
+    stream = _blocks(case, size, size.prompt_length, tokenizer)
+    return Generation(
+        model=_model(size),
+        prompts=stream.batches,
+        new_tokens=size.new_tokens if new_tokens is None else new_tokens,
+        notes=stream.notes,
+    )
+
+
+def _blocks(case: Case, size: Size, length: int, tokenizer: str) -> Stream:
+    require_seeded(case, "the Llama-style model")
+    return Blocks(
+        data_set=WIKITEXT_103, tokenizer=tokenizer, length=length, vocabulary=size.vocabulary
+    ).training(case)
+
+
+def _attention(module: Any, query: Any, key: Any, value: Any, *rest: Any, **more: Any) -> Any:
+    """Only the flash kernel takes grouped heads, so without this a V100 would use the math one."""
+    key, value = (repeat_kv(each, module.num_key_value_groups) for each in (key, value))
+    causal = module.is_causal
+    return sdpa_attention_forward(
+        nn.Identity(), query, key, value, *rest, **more | {"is_causal": causal}
+    )
+
+
+def _model(size: Size) -> nn.Module:
+    AttentionInterface.register(_ATTENTION, _attention)  # With no mask, as for GPT-2.
+    model, _ = build_model(
+        LlamaForCausalLM,
+        None,
+        size={
+            "vocab_size": size.vocabulary,
+            "max_position_embeddings": size.length,
+            "hidden_size": size.hidden,
+            "head_dim": size.hidden // size.heads,
+            "intermediate_size": size.feed_forward,
+            "num_hidden_layers": size.layers,
+            "num_attention_heads": size.heads,
+            "num_key_value_heads": size.key_value_heads,
+        },
+        settings={"tie_word_embeddings": True, "use_cache": False},
+    )
+    model.set_attn_implementation(_ATTENTION)
+    return model  # type: ignore[no-any-return]

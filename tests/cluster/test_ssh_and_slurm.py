@@ -1,0 +1,106 @@
+"""Two nodes through the real programs. `tox -e cluster` runs these."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_hwbench.worker.processes import Tree
+
+MARKER = "world_size=2, nodes=2, batch_size=4"
+ENDLESS = """
+    if step == 3:
+        open(f"{os.environ['MARKS']}/rank{case.rank}", "w").write(str(os.getpid()))
+        time.sleep(600)
+"""
+BOTH = pytest.mark.parametrize("way", ["ssh", "slurm"])
+
+
+def start(project, nodes, module, *words):
+    command = [*nodes.prefix, sys.executable, "-m", module, *words, *nodes.options]
+    return subprocess.Popen(
+        command,
+        cwd=project.path,
+        env=os.environ | {"MARKS": str(project.path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def train(project, nodes):
+    flags = "--hw-launches=1", "--hw-steps=5", "--hw-no-diagnosis", "--hw-json=results.json"
+    return start(project, nodes, "pytest", *flags)
+
+
+def ancestors(pid):
+    while pid > 1:
+        yield pid
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def stuck_in_a_step(project, nodes, until):
+    """A run whose ranks are both in a step, and every process that works for it on the nodes."""
+    project.benchmark(marker=MARKER, each_step=ENDLESS)
+    run, marks = train(project, nodes), [project.path / f"rank{n}" for n in range(2)]
+    until(lambda: all(x.exists() and x.read_text() for x in marks), "the third step")
+    agents = [list(ancestors(int(mark.read_text())))[3] for mark in marks]
+    return run, agents, {pid for agent in agents for pid in [agent, *Tree(agent).descendants()]}
+
+
+@BOTH
+@pytest.mark.exhaustive
+def test_two_nodes_train(project, request, way):
+    project.benchmark(marker=MARKER)
+    run = train(project, request.getfixturevalue(way))
+    output = run.communicate(timeout=300)[0]
+    assert run.returncode == 0, output
+    measurement = project.cases[0]["measurement"]
+    assert measurement["environment"]["host"] == "127.0.0.1,127.0.0.2"
+    assert measurement["launches"][0]["samples"] == 5 * 4 * 2
+    assert project.processes() == []
+
+
+@BOTH
+@pytest.mark.exhaustive
+def test_two_nodes_are_examined(project, request, way):
+    flags = "--seconds=1", "--device=cpu", "--past=past", "--hw-json=health.json", "--threshold=90%"
+    run = start(project, request.getfixturevalue(way), "pytest_hwbench.cli", "health", *flags)
+    output = run.communicate(timeout=400)[0]
+    assert run.returncode in (0, 1), output
+    report = json.loads((project.path / "health.json").read_text())
+    assert {each["host"] for each in report["devices"]} == {"127.0.0.1", "127.0.0.2"}
+    assert {each["verdict"] for each in report["hosts"]} <= {"healthy", "slow"}, output
+    [link] = report["links"]
+    assert (link["verdict"], list(link["checks"])) == ("healthy", ["all_reduce"])
+
+
+def test_a_lost_connection_fails_the_case_and_leaves_nothing(project, ssh, until):
+    run, agents, processes = stuck_in_a_step(project, ssh, until)
+    # The server's process for the second node's connection.
+    names = {pid: Path(f"/proc/{pid}/comm").read_text() for pid in ancestors(agents[1])}
+    os.kill(next(pid for pid in names if names[pid].startswith("sshd")), signal.SIGKILL)
+    output = run.communicate(timeout=120)[0]
+    assert run.returncode == 1, output
+    assert project.cases[0]["error"].startswith("node 127.0.0.2: it was lost")
+    until(lambda: not any(map(is_running, processes)), "the end of the nodes' processes", 60)
+
+
+def test_scancel_leaves_nothing(project, slurm, until):
+    run, _, processes = stuck_in_a_step(project, slurm, until)
+    subprocess.run(["scancel", "--name=gate"], check=True)
+    output = run.communicate(timeout=120)[0]
+    assert run.returncode != 0, output
+    until(lambda: not any(map(is_running, processes)), "the end of the nodes' processes", 60)
+    until(lambda: not project.processes(), "the end of pytest", 60)
