@@ -65,6 +65,7 @@ def _token_ids(batch: Any) -> torch.Tensor:
     return cast(torch.Tensor, ids)
 
 
-def _greedy(model: Any, tokens: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
-    output = model(input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-    return output.logits[:, -1:].argmax(-1), output.past_key_values
+def _greedy(model: Any, tokens: torch.Tensor, state: Any) -> tuple[torch.Tensor, Any]:
+    output = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **(state or {}))
+    name = "cache" if "cache" in output else "past_key_values"  # transformers has renamed it.
+    return output.logits[:, -1:].argmax(-1), {name: output[name]}

@@ -323,4 +323,7 @@ def _below_best(nights: list[NightlyResult], machine: Values, shifts: list[Chang
         for run in np.split(net, list(steps))
         for block in np.array_split(run, math.ceil(len(run) / BLOCK))
     ]
+    still_falling = levels[-1] == min(levels[int(np.argmax(levels)) :]) < max(levels)
+    if still_falling and any(shift.kind == "creep" for shift in shifts):
+        return -1.0  # Blocks would only miss the two ends of the slope.
     return math.expm1(levels[-1] - max(levels))

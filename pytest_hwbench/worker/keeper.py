@@ -38,10 +38,9 @@ def keep(job: Job, descriptors: list[int], folder: Path) -> None:
         if job.script_arguments is not None and job.rendezvous is None:
             private_folder.enter(folder / "copy")
     traits = job.case.traits
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Libraries take a GPU that they can see.
-    if traits.visible_variable:
-        os.environ[traits.visible_variable] = ",".join(job.devices)
-
+    # Libraries take a GPU that they can see. So does torchrun's agent if NVML has lost a card,
+    # and its forks then can't use any.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["HWBENCH_UNPINNED_CORES"] = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     if job.host_cores:
         os.sched_setaffinity(0, job.host_cores)
@@ -55,6 +54,8 @@ def keep(job: Job, descriptors: list[int], folder: Path) -> None:
 
     def start_rank() -> None:
         os.close(own)
+        if traits.visible_variable:
+            os.environ[traits.visible_variable] = ",".join(job.devices)
         logging.disable(logging.NOTSET)
         processes.die_with_parent()
         rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])

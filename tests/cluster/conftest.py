@@ -78,7 +78,8 @@ def ssh(tmp_path, monkeypatch):
         wait_for(lambda: listens(port), "sshd's start")
         daemons.launcher = (
             f"ssh -F none -p {port} -i {tmp_path}/user -o BatchMode=yes -o IdentitiesOnly=yes "
-            f"-o UserKnownHostsFile={known} {{host}} HWBENCH_LOCK_DIR={tmp_path}/{{host}} {{command}}"
+            f"-o UserKnownHostsFile={known} {{host}} "
+            f"HWBENCH_LOCK_DIR={tmp_path}/{{host}} {{command}}"
         )
         yield daemons
 

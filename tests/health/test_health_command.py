@@ -31,8 +31,11 @@ def test_each_bad_simulated_card_is_found(project):
     done, report = health(project, f"--hw-simulate={cards}", "--seconds=1", "--threshold=15%")
     verdicts = {each["name"]: each["verdict"] for each in report["devices"]}
     assert verdicts == {
-        **{"cuda:0": "healthy", "cuda:1": "healthy", "cuda:2": "slow"},
-        **{"cuda:3": "wrong", "GPU 4": "wrong"},
+        "cuda:0": "healthy",
+        "cuda:1": "healthy",
+        "cuda:2": "slow",
+        "cuda:3": "wrong",
+        "GPU 4": "wrong",
     }
     assert (done.returncode, report["simulated"], len(report["links"])) == (1, True, 6)
     assert "differs from that of 3 like devices" in done.stdout

@@ -4,11 +4,15 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from report_data import HOSTILE, case, crashed, five_cases, many_cases, run, save
+from report_data import HOSTILE, case, crashed, five_cases, many_cases, measurement, run, save
 
 from pytest_hwbench.records.history import read_archive
+from pytest_hwbench.records.judgement import Culprit, Policy
+from pytest_hwbench.records.profile import Line
 from pytest_hwbench.records.results import Edit
+from pytest_hwbench.records.watch import Watch
 from pytest_hwbench.reports.page import page
+from pytest_hwbench.verdict import judge
 from pytest_hwbench.verdict.trends import history
 
 # Playwright adds --headless, a new profile and --no-sandbox itself.
@@ -79,50 +83,93 @@ def rows(tab):
     return tab.locator("#changes tbody tr:visible code").all_inner_texts()
 
 
-def test_five_cases(opened, trends):
-    with opened(page([run(*five_cases())], trends())) as tab:
-        assert tab.inner_text("h1") == "hwbench: 2 failed, 3 passed"
-        sections = tab.locator("section").evaluate_all("all => all.map(each => each.id)")
-        assert sections == ["regressions", "changes", "steps", "scaling", "history", "hardware"]
-        first = tab.locator("#regressions [data-tags]").first.inner_text()
-        assert "test_gpt2[v100-fp16-ws2]" in first
-        assert "% slower" in first
-        assert "small scale, synthetic data" in first
-        assert "<b>torn.json is damaged" in tab.inner_text("#regressions")
+def cards(tab):
+    return tab.locator("#regressions [data-tags]:visible")
 
-        reference, ours = draw(tab, "steps")
-        assert ours["y"][0] / reference["y"][0] == pytest.approx(1 / 0.8, rel=0.03)
+
+def test_a_red_pull_request(opened):
+    line = Line(file="train.py", line=12, function="log", text="rows.sort()", span=(10, 14))
+    culprit = Culprit(source=line, cost="0.1 -> 2.1 s", diff="@@ train.py:11 @@\n+    rows.sort()")
+
+    def watches(pause):
+        steps = [0.01] * 50 + [pause] + [0.01] * 49
+        return [Watch(torch_seconds=1, set_up_seconds=1, first_steps=2, step_seconds=steps)] * 3
+
+    ours = measurement(70, name="test_script", watches=watches(2.01), commit="bad")
+    theirs = measurement(100, name="test_script", watches=watches(0.01), commit="good")
+    comparison = judge.compare(theirs, ours, Policy(), "paired-steps", "main")
+    judgement = comparison.judgement.model_copy(update={"culprits": [culprit]})
+    worst = judge.conclude(ours, comparison.model_copy(update={"judgement": judgement}), Policy())
+
+    with opened(page([run(*five_cases(), worst)])) as tab:
+        assert tab.inner_text("h1") == "hwbench: 3 failed, 3 passed"
+        first, second, crash = cards(tab).all_inner_texts()
+        assert "test_gpt2[v100-fp16-ws2]" in second
+        for text in ("30.0% slower", "train.py:12 in log", "+    rows.sort()", "--hw-accept"):
+            assert text in first
+        assert "--compare-ref=good" in first
+        assert "hwbench bisect good bad -k" in first
+        assert "SIGSEGV" in crash
+        assert "pytest 'test_models.py::test_crash[cpu-fp32-ws1]'" in crash
+        reference, slower = draw(tab, "regressions")
+        assert (reference["x"][-1], slower["x"][-1], slower["y"][-1]) == (3, 5, 102)
         assert draw(tab, "scaling")[1]["x"] == [1, 2]
-        assert draw(tab, "history")[-1]["y"] == [100] * 6 + [85] * 6
         assert "precision bf16 against fp16" in tab.inner_text("#hardware")
 
-        assert len(rows(tab)) == 5
-        tab.select_option("[name=zero]", "3")
-        assert rows(tab) == ["test_models.py::test_large[v100-fp32-ws1-zero3]"]
-        assert tab.is_visible("#hardware .none")
-        tab.select_option("[name=zero]", "")
-        tab.select_option("[name=machine]", "Trainium 16 GiB on Xeon 8375C")
-        assert rows(tab) == ["test_models.py::test_gpt2[trn1-bf16-ws1]"]
-        assert tab.is_visible("#hardware article")
-        tab.select_option("[name=machine]", "")
-        tab.fill("[name=case]", "WS2 gpt2")
-        assert rows(tab) == ["test_models.py::test_gpt2[v100-fp16-ws2]"]
+        tab.reload()
+        tab.locator("nav a").first.focus()
+        tab.keyboard.press("Enter")
+        tab.keyboard.press("Tab")
+        tab.keyboard.press("Enter")
+        assert rows(tab) == [worst.id]
+        assert tab.is_visible("#scaling .none")
+
+        tab.click("#view a")
+        tab.set_viewport_size({"width": 375, "height": 700})
+        tab.wait_for_function("() => document.documentElement.scrollWidth <= 375")
 
 
-def test_500_cases_are_drawn_only_when_seen_and_all_can_be_reached(opened):
-    with opened(page([run(*many_cases())])) as tab:
+def test_a_large_night_with_history(opened, tmp_path):
+    for night in range(40):
+        crept = case(rate=100 * 0.995 ** max(0, night - 10), name="test_creep", night=night)
+        save(tmp_path / f"nights/{night}.json", run(crept, night=night))
+    (tmp_path / "nights/<b>torn.json").write_text("{")
+    trends = history(read_archive(tmp_path / "nights"))
+
+    with opened(page([run(*many_cases())], trends)) as tab:
         assert tab.inner_text("h1") == "hwbench: 100 failed, 400 passed"
+        assert "<b>torn.json is damaged" in tab.inner_text("#regressions")
         assert len(rows(tab)) == 25
         assert tab.evaluate("() => typeof Plotly") == "undefined"
-        draw(tab, "steps")
-        assert tab.locator(".js-plotly-plot").count() <= 12
-        while tab.is_visible("#changes .more"):
-            tab.click("#changes .more")
-        assert len(rows(tab)) == 500
-        tab.fill("[name=case]", "model30[trn1 ws8")
-        tab.select_option("[name=zero]", "3")
-        assert rows(tab) == ["test_models.py::test_model30[trn1-fp32-ws8-zero3]"]
-        assert len(draw(tab, "steps")) == 2
+
+        tab.select_option("[name=machine]", "Trainium 16 GiB on Xeon 8375C")
+        tab.select_option("[name=outcome]", "failed")
+        tab.click("#changes .more")
+        filtered, address = rows(tab), tab.url
+        assert len(filtered) == 50
+        assert all("[trn1" in each for each in filtered + cards(tab).all_inner_texts())
+        assert tab.is_visible("#history .none")
+        assert "V100" not in tab.inner_text("#hardware")
+
+        link = tab.locator("#changes tbody tr:visible a").nth(40)
+        link.scroll_into_view_if_needed()
+        top = tab.evaluate("() => scrollY")
+        link.click()
+        assert rows(tab) == [filtered[40]]
+        assert cards(tab).count() == tab.locator("#scaling article:visible").count() == 1
+        tab.go_back()
+        tab.wait_for_function("top => Math.abs(scrollY - top) < 2", arg=top)
+        assert (rows(tab), tab.url) == (filtered, address)
+
+        tab.goto(address.partition("#")[0] + "#words=creep")
+        headline = "Still 13.5% slower than on 2026-01-11: over 29 nights, to 2026-02-09"
+        assert headline in cards(tab).inner_text()
+        nightly, drawn = draw(tab, "regressions")
+        assert drawn["y"] == pytest.approx([nightly["y"][10], nightly["y"][-1]], rel=0.01)
+
+        tab.click("#view a")
+        tab.evaluate("() => dispatchEvent(new Event('beforeprint'))")
+        assert (len(rows(tab)), cards(tab).count()) == (500, 101)
 
 
 def test_hostile_text_stays_text(opened, trends):
@@ -140,9 +187,11 @@ def test_hostile_text_stays_text(opened, trends):
         assert HOSTILE in tab.text_content("#history .hovertext")
         for section in tab.locator("section").all():
             assert HOSTILE.partition(" [")[0] in section.locator("h3, code").first.inner_text()
-        assert tab.locator("main img, main a, main script:not([type])").count() == 0
+        assert (
+            tab.locator("main img, main a:not([href^='#']), main script:not([type])").count() == 0
+        )
         assert tab.evaluate("() => window.hacked") is None
-        tab.fill("[name=case]", "</script>")
+        tab.fill("[name=words]", "</script>")
         assert len(rows(tab)) == 3
 
 
