@@ -15,22 +15,31 @@ class Case:
     """One combination of a benchmark's parameters, as its factory sees it."""
 
     device: str = "cpu"
+    """The marker's name for the device, such as `a100`."""
     precision: Precision = "fp32"
+    """`fp32`, `tf32`, `fp16` or `bf16`."""
     world_size: int = 1
+    """The number of ranks over all nodes."""
     batch_size: int = 32
     """Samples in each batch of each data-parallel rank."""
     compile: bool = False
+    """Whether the harness uses `torch.compile`."""
     scale: Scale = "small"
+    """`small` or `full`: how large a model the factory should build."""
     data: str = "synthetic"
     """`synthetic`, `hub`, or the absolute path of a folder."""
     rank: int = 0
+    """The rank of the worker that runs the factory."""
     seed: int = 0
     """The same on every rank. The global generators get `seed + data_parallel_rank`."""
     variant: str | None = None
     """The marker's name for a row of a table of benchmarks."""
     layout: Layout = field(default_factory=Layout)
+    """How the model is spread over the ranks."""
     shape: Shape | None = None
+    """The GPT that the marker asks for, if any."""
     nodes: int = 1
+    """The number of hosts."""
     weights: Weights = "seeded"
     """Whether a model starts from seeded random weights, or from its public checkpoint."""
 
@@ -41,6 +50,7 @@ class Case:
 
     @property
     def backend(self) -> str:
+        """`cpu`, `cuda`, `neuron` and so on, whatever the model of the device."""
         return self.traits.backend
 
     @property
@@ -50,14 +60,17 @@ class Case:
 
     @property
     def local_world_size(self) -> int:
+        """The number of ranks on each node."""
         return self.world_size // self.nodes
 
     @property
     def local_rank(self) -> int:
+        """This rank's place on its node."""
         return self.rank % self.local_world_size
 
     @property
     def data_parallel_size(self) -> int:
+        """The number of groups of ranks that get different batches."""
         return self.world_size // self.layout.group_size
 
     @property
@@ -118,6 +131,7 @@ class Evaluation:
     metrics: Callable[[Mapping[str, float]], Mapping[str, float]]
     """From the scores, summed over one pass of all the ranks, to figures such as accuracy."""
     samples: Callable[[Any], int] | None = None
+    """This and the next three are as in `Training`."""
     tokens: Callable[[Any], int] | None = None
     flops: Callable[[Any], float] | None = None
     epoch_samples: int | None = None
@@ -130,6 +144,7 @@ class Operation:
     """What a factory returns to have any callable timed. Each call is a step of one sample."""
 
     run: Callable[..., Any]
+    """The callable. Under `compile=True` it is compiled."""
     inputs: Any = ()
     """Its arguments, or a mapping of its keyword arguments. The harness moves and casts them."""
     flops: float | None = None
@@ -167,16 +182,21 @@ class Result:
     samples_per_second: float
     tokens_per_second: float | None
     mfu: float | None
+    """The share of the devices' peak FLOP/s, if the FLOPs and the peak are known."""
     peak_memory_bytes: int | None
     """None if the device does not report it."""
     seconds_to_first_step: float
+    """From a cold start if the job was watched, and otherwise with the libraries imported."""
     step_seconds: tuple[tuple[float, ...], ...]
     """The timed steps of each launch."""
     losses: tuple[float, ...]
     """The first launch's loss at each step, from the first step of the warm-up."""
     verdict: str | None
+    """None if nothing was compared."""
     seconds_per_epoch: float | None = None
+    """At the measured rate, if an epoch's size is known."""
     cost_per_epoch: float | None = None
+    """In dollars, with `--hw-price`."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The value of each named metric that has no field above."""
     simulated: bool = False

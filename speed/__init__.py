@@ -1,1 +1,1 @@
-"""What the harness itself costs: `python -m speed`. docs/speed.md has the figures."""
+"""What the harness itself costs: `python -m speed`. docs/calibration.md has the figures."""

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from pytest_hwbench import Case, Training, workloads
+from pytest_hwbench.worker.own_time import OwnClock
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -23,7 +24,9 @@ def workload(case: Case, name: str) -> Training:
     return training
 
 
-def rival(case: Case, name: str, loop: str, address: str, lead: int, turn: int) -> Training:
+def rival(
+    case: Case, name: str, loop: str, address: str, lead: int, turn: int, shared: bool
+) -> Training:
     """A factory that never returns: it trains by itself, a turn each time that it is asked.
 
     A turn's `lead` steps are not timed. They warm the caches, as if the loop had never rested.
@@ -31,7 +34,7 @@ def rival(case: Case, name: str, loop: str, address: str, lead: int, turn: int) 
     training = workload(case, name)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
-        stopwatch = _Stopwatch(connection, case, lead, turn)
+        stopwatch = _Stopwatch(connection, case, lead, turn, shared)
         _LOOPS[loop](training, case, _schedule(training, lead, turn), stopwatch.tick)
     raise AssertionError("the batches are endless")
 
@@ -61,9 +64,12 @@ def _schedule(training: Training, lead: int, turn: int) -> Iterator[Any]:
 class _Stopwatch:
     """Times a loop's turns, and waits between them."""
 
-    def __init__(self, connection: socket.socket, case: Case, lead: int, turn: int) -> None:
+    def __init__(
+        self, connection: socket.socket, case: Case, lead: int, turn: int, shared: bool
+    ) -> None:
         self._connection = connection
         self._wait: Callable[[], None] = torch.cuda.synchronize if case.backend == "cuda" else bool  # type: ignore[assignment]
+        self._now = OwnClock() if shared else perf_counter
         self._lead, self._period = lead, lead + turn
         self._await_turn()
 
@@ -71,15 +77,15 @@ class _Stopwatch:
         self._taken += 1
         if self._taken == self._lead:
             self._wait()
-            self._start = perf_counter()
+            self._start = self._now()
         elif self._taken == self._period:
             self._wait()
-            self._connection.sendall(b"%r\n" % (perf_counter() - self._start))
+            self._connection.sendall(b"%r\n" % (self._now() - self._start))
             self._await_turn()
 
     def _await_turn(self) -> None:
         self._connection.recv(1)
-        self._taken, self._start = 0, perf_counter()
+        self._taken, self._start = 0, self._now()
 
 
 def _bare(training: Training, case: Case, batches: Iterator[Any], tick: Callable[[], None]) -> None:

@@ -41,14 +41,17 @@ class _Loop:
     least: float | None
     """The target for the harness's throughput over this loop's."""
     warm: bool = True
-    """Whether each turn begins with untimed steps."""
+    """Whether each turn begins with untimed steps. Otherwise it follows the probes."""
+    shared: bool = False
+    """Whether it runs at once with the harness on one core, so that neither is ever paused."""
 
 
 _LOOPS = (
     _Loop("a bare loop", "bare", 0.99),
-    _Loop("a bare loop that starts cold", "bare", None, warm=False),
+    _Loop("a bare loop that follows the probes", "bare", None, warm=False),
     _Loop("Trainer", "trainer", 1.0),
 )
+_SHARED = _Loop("a bare loop on the same core", "bare", 0.99, warm=False, shared=True)
 _TIMEOUT_SECONDS = 300
 _WARMUP_STEPS = 6
 _WORKLOAD = Factory(
@@ -80,6 +83,10 @@ def _against_rivals(host: LocalHost, case: Case, name: str, count: int) -> Itera
         with closing(Runner.started(side, host, _TIMEOUT_SECONDS)) as pilot:
             pilot.run(2 * _WARMUP_STEPS)
         rounds = [_round(host, side, loops, pilot.step_seconds) for _ in range(count)]
+        if case.traits.computes_in_caller:
+            loops.append(_SHARED)
+            for each in rounds:
+                each[_SHARED.label] = each["harness"] * _at_once(host, side, pilot.step_seconds)
     step_ms = 1e3 * median(each["harness"] for each in rounds)
     for loop in loops:
         mean, margin = mean_and_margin([math.log(x[loop.label] / x["harness"]) for x in rounds])
@@ -108,17 +115,32 @@ def _round(
         rivals = {loop.label: _Rival(host, side, loop, turn, stack) for loop in loops}
 
         def harness() -> float:
-            prober.run()
             runner.run(turn)
             return sum(step.seconds for step in runner.steps[-turn:])
 
         takers = {"harness": harness} | {loop: rival.take_turn for loop, rival in rivals.items()}
+        probed = {"harness", *(loop.label for loop in loops if not loop.warm)}
         totals = dict.fromkeys(takers, 0.0)
         for index in range(-warmup_turns, timed_turns):
             for name in list(takers)[:: -1 if index % 2 else 1]:
+                if name in probed:
+                    prober.run()
                 seconds = takers[name]()
                 totals[name] += seconds if index >= 0 else 0
     return {name: total / (timed_turns * turn) for name, total in totals.items()}
+
+
+def _at_once(host: LocalHost, side: Side, step_seconds: float) -> float:
+    """A bare loop's time over the harness's. It leaves only the cost of the harness's own loop."""
+    steps = Pace.of(side.job.case.traits).timed_steps(step_seconds, None)
+    with ExitStack() as stack:
+        runner = stack.enter_context(closing(Runner.started(side, host, _TIMEOUT_SECONDS)))
+        rival = _Rival(host, side, _SHARED, steps, stack)
+        for _ in ("warm-up", "timed"):
+            rival.begin_turn()
+            Runner.run_at_once([runner], steps)
+            seconds = rival.end_turn()
+        return seconds / sum(step.seconds for step in runner.steps[-steps:])
 
 
 class _Rival:
@@ -131,6 +153,7 @@ class _Rival:
         listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
         lead = math.ceil(turn / 2) if loop.warm else 0
         arguments = {"loop": loop.kind, "address": address, "lead": lead, "turn": turn}
+        arguments["shared"] = loop.shared
         job = replace(
             side.job,
             factory=replace(_WORKLOAD, name="rival"),
@@ -146,8 +169,15 @@ class _Rival:
         self._connection.settimeout(_TIMEOUT_SECONDS)
 
     def take_turn(self) -> float:
-        with suppress(OSError, ValueError):
+        self.begin_turn()
+        return self.end_turn()
+
+    def begin_turn(self) -> None:
+        with suppress(OSError):  # The turn's end tells why.
             self._connection.sendall(b"\n")
+
+    def end_turn(self) -> float:
+        with suppress(OSError, ValueError):
             return float(self._connection.recv(64))
         self._workers.collect(1)
         raise AssertionError("a rival answers only with an error")

@@ -4,6 +4,7 @@ name: Counts
 
 on:
   pull_request:
+    types: [opened, reopened, synchronize, labeled]
 
 permissions: {}
 
@@ -28,6 +29,10 @@ jobs:
           python3 -m venv "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install --quiet --no-cache-dir --editable '.[workloads]'
       - name: Count the work
+        env:
+          ACCEPTED: ${{ contains(github.event.pull_request.labels.*.name, 'hwbench-accept') }}
         run: |
-          "$RUNNER_TEMP/venv/bin/python" -m pytest benchmarks --hw-count --compare-ref=HEAD^1 \
+          mode=(--hw-count --compare-ref=HEAD^1)
+          if [[ $ACCEPTED == true ]]; then mode+=(--hw-accept=all --hw-approve-edits); fi
+          "$RUNNER_TEMP/venv/bin/python" -m pytest benchmarks "${mode[@]}" \
             -m "headline and a100 and bf16 and eager" "--hw-markdown=$GITHUB_STEP_SUMMARY"

@@ -3,20 +3,23 @@
 import argparse
 import json
 import os
+import re
 from importlib import metadata
 from importlib.resources import files
 from pathlib import Path
 
+from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.files import write_text
 from pytest_hwbench.registry.devices import DEVICES
 
+_TIMING_JOB = "\n  # This times the cases"
 _NEXT_STEPS = """
 Next, in the project's root:
   pytest benchmarks                    measure
   pytest benchmarks --hw-count         count the work, with no GPU
   pytest benchmarks --save-baseline    record what the nights are compared with, on the runner
-Commit these files. Pull requests then have their work counted on GitHub's own runners. To time
-them too, commit baselines/ and give a self-hosted runner the label of each device: {devices}."""
+Commit these files. Pull requests then have their work counted on GitHub's own runners."""
+_RUNNERS = "To time them too, commit baselines/ and give a self-hosted runner each label: {}."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what to benchmark on; can repeat (default: cpu)",
     )
     parser.add_argument(
+        "--script", type=Path, metavar="TRAIN.py", help="benchmark this script, not a small model"
+    )
+    parser.add_argument(
+        "--count-only", action="store_true", help="leave out the job that needs your own runners"
+    )
+    parser.add_argument(
         "--workloads", action="store_true", help="also the built-in GPT-2, BERT, ViT and ResNet"
     )
 
@@ -37,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     devices = list(dict.fromkeys(arguments.device or ["cpu"]))
     requirement = _requirement("workloads" if arguments.workloads else "torch")
+    script = arguments.script
+    if script and not (arguments.folder / script).is_file():
+        raise HwbenchError(f"--script: there is no {script} in {arguments.folder.absolute()}")
     names = [
         "benchmarks/conftest.py",
         "benchmarks/test_training.py",
@@ -50,11 +62,19 @@ def run(arguments: argparse.Namespace) -> int:
             if path.name == "conftest.py":
                 print("  If benchmarks can't import your project, set `pythonpath = .` for pytest.")
             continue
-        text = files(__package__).joinpath("starter", f"{path.name}.template").read_text("utf-8")
+        name = "test_script.py" if script and path.name == "test_training.py" else path.name
+        text = files(__package__).joinpath("starter", f"{name}.template").read_text("utf-8")
+        if arguments.count_only and path.suffix == ".yml":
+            text = re.sub(
+                r"  schedule:.*?dispatch:\n", "", text.partition(_TIMING_JOB)[0], flags=re.S
+            )
         text = text.replace("@{devices}", json.dumps(devices))
+        text = text.replace("@{script}", json.dumps(str(script), ensure_ascii=False))
         write_text(path, text.replace("@{requirement}", requirement))
         print(f"wrote {path}")
-    print(_NEXT_STEPS.format(devices=", ".join(devices)))
+    print(_NEXT_STEPS)
+    if not arguments.count_only:
+        print(_RUNNERS.format(", ".join(devices)))
     if "file:" in requirement:
         print("benchmarks/requirements.txt names a path of this machine: the runner needs it too.")
     return 0

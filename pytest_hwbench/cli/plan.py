@@ -63,10 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hardware = parser.add_argument_group("hardware and speed")
     hardware.add_argument("--device", type=checked(named_device), help="such as v100 or a100-80gb")
     hardware.add_argument(
-        "--price", type=checked(values.price), help="dollars a device-hour: 3.90 or 31.22/8"
+        "--price", type=checked(values.price), help="dollars per device-hour: 3.90 or 31.22/8"
     )
     speed = hardware.add_mutually_exclusive_group()
-    speed.add_argument("--tflops", type=rate, help="sustained by a device, recomputation included")
+    speed.add_argument(
+        "--tflops", type=rate, help="sustained by each device, recomputation included"
+    )
     speed.add_argument("--results", type=Path, metavar="FILE", help="from --hw-json, or a baseline")
     speed.add_argument("--days", type=rate, help="a deadline, to learn the speed that it needs")
     hardware.add_argument(

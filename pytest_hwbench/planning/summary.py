@@ -54,7 +54,7 @@ def as_json(plan: Plan, notes: list[str]) -> dict[str, Any]:
 
 def as_text(plan: Plan, notes: list[str]) -> str:
     rows = _alternatives(plan.job)
-    headers = ["GB a device", *(f"recompute {job.recompute}" for job in rows[0])]
+    headers = ["GB per device", *(f"recompute {job.recompute}" for job in rows[0])]
     if plan.job.model.shape is None:
         headers[1] = "states"
     cells = [[f"ZeRO {row[0].layout.zero}", *(_cell(plan, job) for job in row)] for row in rows]
@@ -93,15 +93,17 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "data", _listed(plan, tokens="{} tokens", samples="{} samples", steps="{} steps")
     yield (
         "FLOPs",
-        _listed(plan, flops_per_token="{} a token", flops_per_step="{} a step", flops="{} in all"),
+        _listed(
+            plan, flops_per_token="{} per token", flops_per_step="{} per step", flops="{} in all"
+        ),
     )
     if plan.tflops_per_device:
         rates = _listed(
             plan,
             samples_per_second="{} samples/s",
-            samples_per_second_per_device="{} a device",
+            samples_per_second_per_device="{} per device",
             tokens_per_second="{} tokens/s",
-            tflops_per_device="{} TFLOP/s a device",
+            tflops_per_device="{} TFLOP/s per device",
         )
         mfu = f", MFU {plan.mfu:.1%}" if plan.mfu else ""
         yield "needs" if plan.deadline_days else "speed", rates + mfu
@@ -110,7 +112,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "time", _listed(plan, days="{} days", device_hours="{} device-hours") + cost
     memory = estimate(job)
     parts = ", ".join(f"{name} {_gb(size)}" for name, size in asdict(memory).items() if size)
-    yield "memory", f"{_gb(memory.total)} GB a device ({parts})"
+    yield "memory", f"{_gb(memory.total)} GB per device ({parts})"
     if plan.device and (room := plan.device.memory_bytes):
         answer = _fit(plan, job) or "unknown without the activations"
         yield "device", f"{_gb(room)} GB, {memory.total / room:.0%} used: {answer}"

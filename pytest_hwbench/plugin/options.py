@@ -13,6 +13,7 @@ from pytest_hwbench.names import Scale, Weights
 from pytest_hwbench.registry.devices import DEVICES
 
 OUTPUT_FLAGS = {"results": "--hw-json", "markdown": "--hw-markdown", "html": "--hw-html"}
+EVERY_CASE = "all"
 GROUPS = {
     "the usual options": "compare_ref count save_baseline compare_baseline thresholds markdown "
     "html json",
@@ -120,7 +121,10 @@ class Options:
         "--hw-allow-no-baseline", None, "only warn about a case that has no baseline"
     )
     accept: tuple[str, ...] = _option(
-        "--hw-accept", "CASE", "waive a case's failure in a paired run; can repeat", default=()
+        "--hw-accept",
+        "CASE",
+        "waive a case's failure in a paired run, or `all`; can repeat",
+        default=(),
     )
     budget: float | None = _option(
         "--hw-budget",

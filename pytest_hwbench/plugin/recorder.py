@@ -11,7 +11,7 @@ import pytest
 
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.plugin import audit, benchmark_adapter, early_failure, ref_review
-from pytest_hwbench.plugin.options import OUTPUT_FLAGS, Options
+from pytest_hwbench.plugin.options import EVERY_CASE, OUTPUT_FLAGS, Options
 from pytest_hwbench.plugin.resources import Repository
 from pytest_hwbench.plugin.rules import unmatched_names
 from pytest_hwbench.plugin.selector import Selector
@@ -159,7 +159,7 @@ class Recorder:
         self._remarks += [
             f"--hw-accept {name} names no case of this run"
             for name in accept
-            if not any(is_named(case_id, name) for case_id in ids)
+            if name != EVERY_CASE and not any(is_named(case_id, name) for case_id in ids)
         ]
         return [edit for edit in edits if edit not in waived]
 

@@ -8,7 +8,7 @@ from pytest_hwbench import values
 from pytest_hwbench.engine.request import BUDGET_SECONDS
 from pytest_hwbench.errors import unknown
 from pytest_hwbench.plugin.matrix import CaseParameters
-from pytest_hwbench.plugin.options import Options
+from pytest_hwbench.plugin.options import EVERY_CASE, Options
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.results import CaseResult, is_named
 from pytest_hwbench.registry.metrics import METRICS, PEAK_MEMORY
@@ -23,7 +23,7 @@ def policy_of(case_id: str, parameters: CaseParameters, options: Options) -> Pol
         "thresholds": thresholds,
         "memory_threshold": options.memory_threshold or options.count * _COUNTED_MEMORY_THRESHOLD,
         "limits": list(dict.fromkeys(map(str, [*options.limits, *parameters.limits]))),
-        "waived": any(is_named(case_id, name) for name in options.accept),
+        "waived": any(name == EVERY_CASE or is_named(case_id, name) for name in options.accept),
     }
     return Policy.model_validate({name: value for name, value in given.items() if value})
 

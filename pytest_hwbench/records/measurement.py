@@ -240,6 +240,7 @@ class Observation(Record):
     settings: Settings
     recorded_at: AwareDatetime
     commit: str | None = None
+    """It ends in `+` if there were uncommitted changes."""
     environment: Environment
     work: Work
 

@@ -69,8 +69,11 @@ class CaseResult(Record):
     seconds_per_epoch: float | None = None
     cost_per_epoch: float | None = None
     verdict: Verdict | None = None
+    """The worst of its metrics' verdicts. None if nothing was compared."""
     change: Change | None = None
+    """In throughput, as measured."""
     adjusted_change: Change | None = None
+    """The same, net of the machine's own change. Only stored comparisons have it."""
     metrics: dict[str, MetricResult] = Field(default_factory=dict)
     broken_limits: list[str] = Field(default_factory=list)
     """A sentence for each of the policy's limits that a metric is beyond."""
@@ -85,6 +88,7 @@ class CaseResult(Record):
     command: list[str] = Field(default_factory=list)
     """The words that run only this case. A mode's flag would follow the first two."""
     policy: Policy = Policy()
+    """The thresholds, limits and waiver that applied."""
     comparison: Comparison | None = None
     measurement: Measurement | None = None
     simulated: bool = False
@@ -179,6 +183,7 @@ class Results(Record):
     """What failed the run as a whole, such as hardware that was asked for and is absent."""
     shard: Shard | None = None
     edits: list[Edit] = Field(default_factory=list)
+    """What was changed in the gate itself, and the cases that were lost."""
     edits_approved: bool = False
     ref_has_no_benchmark: bool = False
     """Whether these are a project's first benchmarks, so that the run rightly compared nothing."""

@@ -163,7 +163,7 @@ def _compilations(reference: Measurement, candidate: Measurement) -> Iterator[st
     # A watch tells a one-off from a rate, and its timeline says which this is.
     watched = candidate.watches and len(candidate.watches[0].recompilations) < _MANY_RECOMPILATIONS
     if rate(candidate) > rate(reference) and not watched:
-        yield f"recompiles: {rate(candidate):.2g} a step, from {rate(reference):.2g}"
+        yield f"recompiles: {rate(candidate):.2g} per step, from {rate(reference):.2g}"
     if operators := new_fallbacks(reference, candidate):
         yield f"fall-back to the CPU: {', '.join(operators)}"
 
@@ -188,7 +188,7 @@ def _slow_rank(old: Profile, new: Profile, gained: float) -> Iterator[str]:
         rank = new.slowest_rank
         yield (
             f"rank {rank} on {new.ranks[rank].host} is slow: "
-            f"the others wait {milliseconds(lag(new)).lstrip('+')} a step for it"
+            f"the others wait {milliseconds(lag(new)).lstrip('+')} per step for it"
         )
 
 
@@ -200,7 +200,7 @@ def _phases(old: Profile, new: Profile, gained: float, named: bool) -> Iterator[
             operators = _operators(old, new, phase, gained, added)
             # `forward` is all that no other phase claims, which adds nothing to a named line.
             if operators or phase != "forward" or not named:
-                yield "; ".join([f"{phase} {milliseconds(added)} a step", *operators])
+                yield "; ".join([f"{phase} {milliseconds(added)} per step", *operators])
 
 
 def _operators(old: Profile, new: Profile, phase: Phase, gained: float, whole: float) -> list[str]:
@@ -226,7 +226,7 @@ def _counts(old: Profile, new: Profile) -> Iterator[str]:
     if new.graph_breaks > old.graph_breaks:
         yield f"graph breaks: {old.graph_breaks} -> {new.graph_breaks}"
     if new.host_syncs >= old.host_syncs + 0.5:
-        yield f"host syncs: {old.host_syncs:g} -> {new.host_syncs:g} a step"
+        yield f"host syncs: {old.host_syncs:g} -> {new.host_syncs:g} per step"
 
 
 def _total(profile: Profile) -> float:

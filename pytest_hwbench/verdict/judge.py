@@ -22,7 +22,7 @@ def judge(
         return Judgement(verdict="work-changed", findings=changes)
     launches = min(len(reference.launches), len(candidate.launches))
     if launches < MIN_LAUNCHES:
-        lack = f"a verdict needs {MIN_LAUNCHES} launches a side, and one side has {launches}"
+        lack = f"a verdict needs {MIN_LAUNCHES} launches per side, and one side has {launches}"
         return Judgement(verdict="inconclusive", findings=[lack])
     shared = None if method == "stored" else sharing.sides(reference, candidate)
     old, new, one_offs = without_one_offs(*(shared or (reference, candidate)))
