@@ -49,6 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     script = arguments.script
     if script and not (arguments.folder / script).is_file():
         raise HwbenchError(f"--script: there is no {script} in {arguments.folder.absolute()}")
+    countable = any(DEVICES[x].can_be_simulated or DEVICES[x].computes_in_caller for x in devices)
+    if arguments.count_only and not countable:
+        raise HwbenchError(f"--count-only: the work of {', '.join(devices)} can't be counted")
     names = [
         "benchmarks/conftest.py",
         "benchmarks/test_training.py",
@@ -68,6 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
             text = re.sub(
                 r"  schedule:.*?dispatch:\n", "", text.partition(_TIMING_JOB)[0], flags=re.S
             )
+        elif not countable:
+            text = re.sub(r"  # This needs no GPU.*?\n\n", "", text, count=1, flags=re.S)
         text = text.replace("@{devices}", json.dumps(devices))
         text = text.replace("@{script}", json.dumps(str(script), ensure_ascii=False))
         write_text(path, text.replace("@{requirement}", requirement))

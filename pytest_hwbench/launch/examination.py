@@ -211,6 +211,7 @@ class Examiner:
             model=f"{self._host.machine.cpu_model}{top_speed(int(device))}"
             if on_cpu
             else pool.name,
+            uuid=None if on_cpu else device,
             samples=samples,
             units={name: units[name] for name in samples},
             peaks={name: peak for name, peak in peaks.items() if peak},

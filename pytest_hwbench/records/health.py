@@ -21,6 +21,8 @@ class Part(Record):
     name: str
     model: str
     """Parts are like peers if this is equal."""
+    uuid: str | None = None
+    """An accelerator's id in its driver. Its name depends on which devices are visible."""
     ends: tuple[str, ...] = ()
     """The names of a link's two devices or hosts."""
     telemetry: Telemetry | None = None

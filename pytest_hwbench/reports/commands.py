@@ -48,8 +48,10 @@ def for_failure(case: CaseResult, record_command: str) -> list[tuple[str, str]]:
         return [*found, ("Bisect", search)]
     if case.verdict == "machine-slower":
         found.append(("Check the machine", "hwbench health"))
-    if case.verdict != "no-baseline":
-        good = _good_commit(case) or "GOOD"
+    good = _good_commit(case) or "GOOD"
+    if case.observation and case.observation.commit == f"{good}+":
+        found.append(("See the change", shlex.join(["git", "diff", good])))  # It is uncommitted.
+    elif case.verdict != "no-baseline":
         found.append(("Bisect", bisect(case) or _bisect_between(case, good, "HEAD")))
     waiver = reproduce(case, f"--hw-accept={case.id}")
     return [*found, ("Accept", record_command if case.comparison.method == "stored" else waiver)]

@@ -92,12 +92,12 @@ def causes(case: CaseResult) -> list[str]:
 
 
 def _culprit(culprit: Culprit) -> Iterator[tuple[str, str]]:
+    """Source starts with a bar, so that none of it is read as a command to a CI runner."""
     yield "where", printable(str(culprit))
-    if culprit.source.text:
-        yield "", f"  {printable(culprit.source.text)}"
+    if culprit.source.text not in (culprit.diff or ""):
+        yield "", f"| {printable(culprit.source.text)}"
     if culprit.callers:
         yield "", printable(f"called from {', from '.join(map(str, culprit.callers))}")
-    # A bar first, so that no line of source is read as a command to a CI runner.
     for index, line in enumerate((culprit.diff or "").split("\n") if culprit.diff else ()):
         yield "" if index else "diff", f"| {printable(line)}"
 

@@ -32,6 +32,7 @@ def health_text(report: HealthReport, *, verbose: bool = False) -> str:
             more = f"and {len(evidence) - _SHOWN_EVIDENCE} more checks (-v)"
             evidence = [*evidence[: _SHOWN_EVIDENCE - 1], more, evidence[-1]]
         model = f" ({part.model})" if part.kind == "accelerator" and part.model else ""
+        evidence = [*evidence, f"id: {part.uuid}"] if part.uuid else evidence
         lines += [f"{part.verdict.upper()}: {part.label}{model}", *(f"  {x}" for x in evidence)]
     few = verbose or len(report.devices) <= _LISTED_DEVICES
     parts = [

@@ -14,6 +14,7 @@ Row = Mapping[str, str | None]
 
 _GAP = 2
 _NARROWEST_COLUMN = 12
+_ROOM_FOR_FIGURES = 50
 
 
 def terminal_width() -> int:
@@ -35,9 +36,16 @@ def wrapped(text: str) -> str:
 
 
 def _folded(line: str, width: int, indent: int) -> list[str]:
-    return textwrap.wrap(
-        line, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
+    """A case's first line gets one finding per line."""
+    head, colon, rest = line.partition(": ")
+    parts = [line]
+    if "::" in head and not line.startswith(" "):
+        parts = [head + colon.strip(), *(f"  {part}" for part in rest.split("; "))]
+        indent = 4
+    wrapper = textwrap.TextWrapper(
+        width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
     )
+    return [piece for part in parts for piece in wrapper.wrap(part)]
 
 
 def table(
@@ -93,5 +101,5 @@ def _pieces(text: str, width: int) -> list[str]:
 def short_ids(ids: Sequence[str]) -> dict[str, str]:
     """Each id without its file, where that tells the cases apart and the terminal is narrow."""
     short = {each: each.partition("::")[2] or each for each in ids}
-    roomy = max(map(len, ids), default=0) <= terminal_width() // 2 - 2
+    roomy = max(map(len, ids), default=0) <= terminal_width() - _ROOM_FOR_FIGURES
     return {x: x for x in ids} if roomy or len(set(short.values())) < len(short) else short

@@ -16,6 +16,7 @@ from pytest_hwbench.worker.protocol import SourceLine
 
 _PACKAGE = Path(__file__).parent.parent
 _INNER_SCOPES = re.compile(r"\.<locals>|\.<(\w+comp|genexpr|lambda)>")
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 _LINE_CHARACTERS = 200
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _WRAPPERS = re.compile(r"^(_orig_mod(\.|$))?(module(\.|$))?|\._checkpoint_wrapped_module")
@@ -34,7 +35,8 @@ def own_positions(frame: FrameType | None, until: CodeType | None = None) -> Ite
     for each in outward(frame):
         if each.f_code is until:
             return
-        if own_path(each.f_code.co_filename):
+        # Before Python 3.12, a comprehension has a frame of its own inside its statement's.
+        if own_path(each.f_code.co_filename) and each.f_code.co_name not in _COMPREHENSIONS:
             yield each.f_code, each.f_lineno or each.f_code.co_firstlineno
 
 
@@ -79,7 +81,7 @@ def source_line(position: Position) -> SourceLine:
     return SourceLine(
         file=own_path(code.co_filename) or code.co_filename,
         line=line,
-        function=_INNER_SCOPES.sub("", code.co_qualname),
+        function=re.sub(r"^<\w+>", "<module>", _INNER_SCOPES.sub("", code.co_qualname)),
         text=linecache.getline(code.co_filename, line).strip()[:_LINE_CHARACTERS],
         span=(code.co_firstlineno, max(lines, default=line)),
     )

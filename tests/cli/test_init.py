@@ -82,7 +82,8 @@ def pull_request(project, tmp_path):
         project.git("switch", "--detach")
         project.git("merge", "--no-ff", "--no-edit", "change")
         workflow = yaml.safe_load((project.path / ".github/workflows/hwbench.yml").read_text())
-        [script] = [x["run"] for x in workflow["jobs"]["measure"]["steps"] if x.get("name") == name]
+        steps = [step for job in workflow["jobs"].values() for step in job["steps"]]
+        [script] = [step["run"] for step in steps if step.get("name") == name]
         given = {"RUNNER_TEMP": tmp_path, "GITHUB_STEP_SUMMARY": tmp_path / "summary.md"}
         given |= {"GITHUB_EVENT_NAME": "pull_request", "DEVICE": "cpu", **environ}
         return subprocess.run(["bash", "-ec", script], env=os.environ | given).returncode
@@ -105,6 +106,20 @@ def test_the_starter_workflow_gates_a_pull_request_against_its_first_parent(
     summary = (tmp_path / "summary.md").read_text()
     assert "regressed" in summary
     assert project.git("rev-parse", "main")[:7] in summary
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("accepted", ["false", "true"])
+def test_the_starter_workflow_counts_a_pull_request(project, tmp_path, pull_request, accepted):
+    main(["init", "--count-only"])
+    project.commit()
+    benchmark = project.path / "benchmarks/test_training.py"
+    benchmark.write_text(
+        benchmark.read_text().replace('model(batch["x"])', 'model(batch["x"] + 0)')
+    )
+    (tmp_path / "venv").symlink_to(sys.prefix)
+    assert pull_request("Count the work", ACCEPTED=accepted) == (accepted == "false")
+    assert "aten::add" in (tmp_path / "summary.md").read_text()
 
 
 def test_the_pull_request_that_adds_the_starter_is_green(project, tmp_path, pull_request, capfd):
@@ -142,3 +157,12 @@ def test_a_base_with_other_requirements_gets_its_own_environment(
     (tmp_path / "python3").chmod(0o755)
     assert pull_request("Install", PATH=f"{tmp_path}:{os.environ['PATH']}") == 0
     assert {x.parent.name: x.read_text() for x in tmp_path.glob("*/requirements.txt")} == installed
+
+
+def test_a_device_that_cannot_be_counted_gets_no_counting_job(tmp_path):
+    assert main(["init", str(tmp_path), "--device=trn1", "--count-only"]) == 4
+    assert main(["init", str(tmp_path), "--script=absent.py"]) == 4
+    assert not list(tmp_path.iterdir())
+    assert main(["init", str(tmp_path), "--device=trn1"]) == 0
+    workflow = yaml.safe_load((tmp_path / ".github/workflows/hwbench.yml").read_text())
+    assert list(workflow["jobs"]) == ["measure"]

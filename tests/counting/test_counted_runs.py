@@ -45,7 +45,7 @@ def test_a_stored_count_gates_and_can_be_accepted_and_planned_with(project, caps
         [
             "*regressed:*",
             "*where:*test_tiny.py:* in tiny.loss: aten::_local_scalar_dense*",
-            "*value.item()",
+            "*| value.item()",
             "*if intended: pytest * --save-baseline --hw-count*",
         ]
     )

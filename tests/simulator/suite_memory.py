@@ -18,13 +18,14 @@ from functools import cached_property
 import pytest
 import torch
 
-from pytest_hwbench import Evaluation
+from pytest_hwbench import Evaluation, Generation
 from pytest_hwbench.devices.cuda.backend import CudaBackend
 from pytest_hwbench.planning.memory import least_bytes_per_device
 from pytest_hwbench.plugin.matrix import parameters_of
 from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.simulator.gpus import parse_gpus
 from pytest_hwbench.tasks.evaluation import evaluate
+from pytest_hwbench.tasks.generation import generate
 from pytest_hwbench.tasks.training import train
 from pytest_hwbench.worker.preload import preload
 from pytest_hwbench.worker.protocol import Factory, Job
@@ -96,6 +97,8 @@ def run(call):
     try:
         if isinstance(built, Evaluation):
             evaluate(built, job, backend, TwoSteps())
+        elif isinstance(built, Generation):
+            generate(replace(built, new_tokens=2), job, backend, TwoSteps())
         else:
             train(built, job, backend, TwoSteps())
     except StopIteration:
@@ -132,7 +135,7 @@ def smallest_card(call, cards):
 def main(folder, cards, *selection):
     cards = [gpu.card for gpu in parse_gpus(cards)]
     collector = Collector()
-    marks = " or ".join(card.family for card in cards)
+    marks = f"({' or '.join(card.family for card in cards)}) and not health"
     options = ["--collect-only", "-p", "no:terminal", "-p", "no:cacheprovider", *selection]
     assert pytest.main([folder, "-m", marks, *options], [collector]) == 0
     for call in collector.calls:

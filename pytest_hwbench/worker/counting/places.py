@@ -12,7 +12,6 @@ from pytest_hwbench.worker.source_lines import (
     ModuleNames,
     Position,
     outward,
-    own_path,
     own_positions,
     source_line,
 )
@@ -56,8 +55,8 @@ class Places:
     def here(self) -> Place:
         backward = in_backward()
         frames = list(takewhile(lambda x: x.f_code is not _RUN_BACKWARD, outward(sys._getframe(1))))
-        own = next((x for x in frames if own_path(x.f_code.co_filename)), None)
-        place = Place(own and (own.f_code, own.f_lineno), self._modules.of(frames), backward)
+        own = next(own_positions(frames[0], _RUN_BACKWARD), None)
+        place = Place(own, self._modules.of(frames), backward)
         if not backward:
             if place.module and self._model_call is None:
                 self._model_call = next(reversed(list(own_positions(frames[0]))), None)
