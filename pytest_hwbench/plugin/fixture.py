@@ -116,7 +116,10 @@ class Hwbench:
         if case.outcome == "not-run":
             pytest.skip(f"not run: {case.error}")
         if case.outcome == "failed":
-            pytest.fail(wrapped(explanation) if case.comparison else explanation, pytrace=False)
+            # Standard output is captured now, and an error's own lines are left as they are.
+            terminal = item.config.pluginmanager.get_plugin("terminalreporter")
+            folded = bool(case.comparison and terminal and terminal.isatty)
+            pytest.fail(wrapped(explanation, folded), pytrace=False)
         if case.outcome == "warned":
             self._warn(explanation.partition("\n")[0])
         if measurement is None:

@@ -1,6 +1,5 @@
 """Tables that fit the terminal."""
 
-import os
 import shutil
 import sys
 import textwrap
@@ -21,9 +20,9 @@ def terminal_width() -> int:
     return max(40, shutil.get_terminal_size((80, 24)).columns)
 
 
-def wrapped(text: str) -> str:
+def wrapped(text: str, on_terminal: bool | None = None) -> str:
     """Fold long lines for a terminal. In a log they stay whole, and so does every command."""
-    if not ((sys.__stdout__ and sys.__stdout__.isatty()) or os.environ.get("COLUMNS")):
+    if not (sys.stdout.isatty() if on_terminal is None else on_terminal):
         return text
     width, lines = terminal_width(), []
     for line in text.split("\n"):

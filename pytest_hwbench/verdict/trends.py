@@ -160,7 +160,7 @@ def trend(nights: list[NightlyResult], threshold: float | None = None) -> Trend:
         shifts.append(list(_shifts(stretch, speeds, blind, threshold)))
     slowdown = _standing(shifts[-1], threshold)
     if slowdown <= -threshold:  # A recovery, too, can be gradual, and then it is no shift.
-        seen = _below_best(stretches[-1], speeds, shifts[-1])
+        seen = _below_best(stretches[-1], speeds, shifts[-1], threshold)
         slowdown = seen if seen > slowdown + threshold / 2 else slowdown
     return Trend(
         key=nights[-1].key,
@@ -311,7 +311,9 @@ def _standing(shifts: list[ChangePoint], threshold: float) -> float:
     return min(level_after(steps), level_after([*large, *creep])) - 1
 
 
-def _below_best(nights: list[NightlyResult], machine: Values, shifts: list[ChangePoint]) -> float:
+def _below_best(
+    nights: list[NightlyResult], machine: Values, shifts: list[ChangePoint], threshold: float
+) -> float:
     """The latest level against the best one, net of the machine."""
     net = np.log([night.samples_per_second for night in nights]) - machine
     steps = {nights.index(shift.after): shift for shift in shifts if shift.kind == "step"}
@@ -323,7 +325,8 @@ def _below_best(nights: list[NightlyResult], machine: Values, shifts: list[Chang
         for run in np.split(net, list(steps))
         for block in np.array_split(run, math.ceil(len(run) / BLOCK))
     ]
-    still_falling = levels[-1] == min(levels[int(np.argmax(levels)) :]) < max(levels)
+    below = math.expm1(levels[-1] - max(levels))
+    still_falling = levels[-1] == min(levels[int(np.argmax(levels)) :]) and below <= -threshold
     if still_falling and any(shift.kind == "creep" for shift in shifts):
         return -1.0  # Blocks would only miss the two ends of the slope.
-    return math.expm1(levels[-1] - max(levels))
+    return below

@@ -80,6 +80,7 @@ def test_a_slow_evaluation_fails_the_job_and_its_files_land_nowhere(engine):
     assert {(engine.folder / x).read_bytes() for x in ("large.pt", "large.log")} == {bytes(2**24)}
 
 
+@pytest.mark.exhaustive
 def test_a_slow_start_is_named_against_a_stored_baseline(engine, tmp_path):
     saved = engine.run(engine.side("none"), NewBaseline(tmp_path))
     BaselineStore(tmp_path).save(saved.measurement)

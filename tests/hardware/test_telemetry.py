@@ -107,4 +107,4 @@ def test_telemetry_is_shown_with_the_verdict(measured):
     case = judge.conclude(new, judge.compare(old, new, Policy(), "paired-steps", "main"), Policy())
     lines = explain(case, "").splitlines()
     assert lines[2] == "  where:   throttling: clock 1,410 -> 1,080 MHz (thermal)"
-    assert lines[3] == "  devices: 1,080 MHz, 2 J a sample, held back by thermal"
+    assert lines[3] == "  devices: 1,080 MHz, 2 J per sample, held back by thermal"

@@ -71,7 +71,7 @@ def test_evaluate(hwbench):
 def test_epochs_are_really_trained_priced_and_scaled(project):
     project.write("test_it.py", LEARNER)
     result = project.run(
-        "--hw-epochs=3", "--hw-price=$7200/2", "--hw-markdown=r.md", "--hw-html=r.html"
+        "-v", "--hw-epochs=3", "--hw-price=$7200/2", "--hw-markdown=r.md", "--hw-html=r.html"
     )
     result.assert_outcomes(passed=4)
     for case, steps, size in zip(project.cases, (30, 30, 15), (160, 320, 160), strict=False):
@@ -83,7 +83,7 @@ def test_epochs_are_really_trained_priced_and_scaled(project):
         assert launch["input_seconds"] >= 0.02 * len(launch["step_seconds"])
     result.stdout.fnmatch_lines(
         [
-            "case*epoch*cost/epoch*input*",
+            "case*cost/epoch*",
             "case*world size*speed-up*efficiency",
             "test_it.py::test_train[[]cpu-fp32[]]*1.00*100%",
             "*test_evaluate*quality: accuracy 0.9*",

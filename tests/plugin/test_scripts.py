@@ -213,5 +213,6 @@ def test_less_work_at_the_model_is_seen_in_a_script_and_in_a_factory(project):
     result = project.run("--compare-ref=main", "--hw-launches=3", "--hw-steps=3")
     result.assert_outcomes(failed=2)
     assert [case["comparison"]["judgement"]["findings"] for case in project.cases] == [
-        ["the model's input [24, 8] -> [4, 8]"]
-    ] * 2
+        ["the model's input [24, 8] -> [4, 8]"],
+        ["samples per step 24 -> 4"],
+    ]

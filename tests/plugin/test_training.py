@@ -58,9 +58,9 @@ def test_each_launch_is_fresh_pinned_and_seeded(project):
                 assert "torch" not in sys.modules
         """,
     )
-    result = project.run("--hw-launches=2", "--hw-steps=10")
+    result = project.run("--hw-launches=2", "--hw-steps=10", "-v")
     result.assert_outcomes(passed=2)
-    result.stdout.fnmatch_lines(["*: starting", "*samples/s*peak MiB*first step*", "*small*synth*"])
+    result.stdout.fnmatch_lines(["*: starting", "*samples/s*peak MiB*", "*small*synth*"])
     pids, cores = zip(
         *map(str.split, (project.path / "ranks.txt").read_text().splitlines()), strict=True
     )

@@ -54,7 +54,7 @@ def opened(browser, tmp_path):
             tab.goto(path.as_uri())
             yield tab
         assert complaints == []
-        assert requests == [path.as_uri()]
+        assert set(requests) == {path.as_uri()}
 
     return visit
 

@@ -1,7 +1,7 @@
 import pytest
 from report_data import case, five_cases, run
 
-from pytest_hwbench.reports.tables import table
+from pytest_hwbench.reports.tables import table, wrapped
 from pytest_hwbench.reports.terminal import results_report
 
 LONG = "test_" + "a_very_long_name_" * 6
@@ -40,3 +40,17 @@ def test_a_failure_says_what_how_much_where_and_what_next_and_keeps_detail_for_v
     assert "Read 3 files." not in brief
     order = [brief.rindex(x) for x in ("regressed:", "20.0% slower", "-v adds data", "if intended")]
     assert order == sorted(order)
+
+
+def test_on_a_terminal_prose_is_folded_and_commands_and_source_are_not(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    whole = ["  diff:    | +" + "x = 1; " * 9, "  if intended: pytest " + "a b " * 20]
+    text = ["a.py::b regressed: one thing is worse; so is another", "  where:   " + "word " * 8]
+    assert wrapped("\n".join([*text, *whole]), True).split("\n") == [
+        "a.py::b regressed:",
+        "  one thing is worse",
+        "  so is another",
+        "  where:   word word word word word word",
+        "           word word",
+        *whole,
+    ]

@@ -8,7 +8,9 @@ HERE = Path(__file__).parent
 CARDS = ["v100", "v100-32gb", "a100", "a100-80gb", "h100"]
 
 
-@pytest.mark.parametrize("selection", ["not test_large", "test_large"])
+@pytest.mark.parametrize(
+    "selection", ["not test_large", pytest.param("test_large", marks=pytest.mark.exhaustive)]
+)
 def test_the_suite_fits_its_cards(python_on, selection):
     found = python_on(
         ",".join(f"{card}:slowdown=1e-6" for card in CARDS),

@@ -68,7 +68,7 @@ def test_a_machine_that_moves_between_whole_launches_is_no_regression(measured):
 def test_saved_results_of_one_launch_are_never_green(measured):
     case = concluded(measured([0.1] * 16), measured([0.3]))
     assert (case.verdict, case.outcome) == ("inconclusive", "failed")
-    assert "a verdict needs 3 launches a side, and one side has 1" in explain(case, "")
+    assert "a verdict needs 3 launches per side, and one side has 1" in explain(case, "")
 
 
 WILD = [0.09, 0.4, 0.1, 0.35, 0.11]
