@@ -133,7 +133,7 @@ def test_text(capsys):
     assert main(["plan", *line.split()]) == 0
     pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
         [
-            "needs:  127 samples/s, 1.98 a device*",
+            "needs:  127 samples/s, 1.98 per device*",
             "ZeRO 0 *does not fit *does not fit *does not fit",
             "ZeRO 1 *tight *fits *fits",
         ]

@@ -57,8 +57,8 @@ def test_it(hwbench):
 
 CAUSES = {
     "loader": r"input \+",
-    "operator": r"forward \+.* ms a step; aten::sort \+",
-    "optimizer": r"optimizer \+.* ms a step; aten::",
+    "operator": r"forward \+.* ms per step; aten::sort \+",
+    "optimizer": r"optimizer \+.* ms per step; aten::",
     "recompile": r"recompiles: 1 a step, from 0",
     "rank": r"rank 1 on .* is slow",
 }

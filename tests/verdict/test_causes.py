@@ -23,7 +23,7 @@ def test_a_profile_from_a_slower_moment_still_points_to_what_grew(measured):
     old = measured([0.1] * 5, profile=profile(1, 0.05, 0.01))
     new = measured([0.112] * 5, profile=profile(1.4, 0.062, 0.02, calls=4, syncs=2, breaks=1))
     assert compare(old, new, Policy(), "paired-steps", "main").judgement.causes == [
-        "backward +12.0 ms a step; aten::norm +10.0 ms (2 -> 4 calls)",
+        "backward +12.0 ms per step; aten::norm +10.0 ms (2 -> 4 calls)",
         "graph breaks: 0 -> 1",
         "host syncs: 0 -> 2 a step",
     ]
