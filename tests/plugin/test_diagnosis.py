@@ -59,7 +59,7 @@ CAUSES = {
     "loader": r"input \+",
     "operator": r"forward \+.* ms per step; aten::sort \+",
     "optimizer": r"optimizer \+.* ms per step; aten::",
-    "recompile": r"recompiles: 1 a step, from 0",
+    "recompile": r"recompiles: 1 per step, from 0",
     "rank": r"rank 1 on .* is slow",
 }
 

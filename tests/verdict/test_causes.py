@@ -25,7 +25,7 @@ def test_a_profile_from_a_slower_moment_still_points_to_what_grew(measured):
     assert compare(old, new, Policy(), "paired-steps", "main").judgement.causes == [
         "backward +12.0 ms per step; aten::norm +10.0 ms (2 -> 4 calls)",
         "graph breaks: 0 -> 1",
-        "host syncs: 0 -> 2 a step",
+        "host syncs: 0 -> 2 per step",
     ]
 
 

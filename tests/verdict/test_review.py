@@ -14,7 +14,7 @@ def report(measured):
         old, new = measured([0.1] * 5, **before), measured([seconds] * 5, machine, **after)
         case = conclude(new, compare_stored(old, new, Policy(), []), Policy())
         return case.outcome, results_report(
-            Results(format=1, created_at=new.recorded_at, cases=[case])
+            Results(format=1, created_at=new.recorded_at, cases=[case]), verbose=True
         )
 
     return make
