@@ -8,12 +8,14 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stderr
+from dataclasses import fields
 from pathlib import Path
 
 from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.launch_command import Command, parse_command, start_of_command
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.plugin.options import GROUPS, Options
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.registry.devices import DEVICES
 
@@ -25,12 +27,27 @@ _SECRET = re.compile(r"^[^=]*(token|key|secret|password)$", re.IGNORECASE)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION ...] [LAUNCHER] (SCRIPT.py | -m MODULE) [ARGUMENT ...]"
     parser.epilog = (
-        "LAUNCHER is `python`, `torchrun` or `accelerate launch`, with its own options. "
-        "Other options before it go to pytest, such as --save-baseline, "
-        "--compare-baseline and --compare-ref. All that follows it goes to the script."
+        "Options go before the script, and the script's own arguments after it. A LAUNCHER is "
+        "`python`, `torchrun` or `accelerate launch`, with its own options. `pytest --help` lists "
+        "further options under `hwbench`, and they all work here."
     )
+    # Only for the help, since pytest is what reads them.
+    usual = parser.add_argument_group("the usual options")
+    specs = {spec.name: spec.metadata for spec in fields(Options)}
+    for name in [*GROUPS["the usual options"].split(), "accept"]:
+        flag, metavar, text = (specs[name][key] for key in ("flag", "metavar", "help"))
+        action = argparse.Action([flag], argparse.SUPPRESS, None if metavar else 0, metavar=metavar)
+        action.help = text.replace("%", "%%")
+        usual._group_actions.append(action)
     count = {"type": checked(values.count), "metavar": "N"}
-    parser.add_argument("--device", choices=list(DEVICES.all), default="cpu")
+    parser.add_argument(
+        "--device",
+        choices=list(DEVICES.all),
+        default="cpu",
+        metavar="NAME",
+        help="cpu (the default), cuda for any GPU, or a model such as a100 or trn1; "
+        "--hw-count simulates the GPU that is named",
+    )
     parser.add_argument(
         "--precision", choices=list(NUMBER_FORMATS), help="a label: the script does the casts"
     )

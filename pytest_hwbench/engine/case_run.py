@@ -81,7 +81,7 @@ class CaseRun:
         if request.watch_seconds and not self._job.epochs:
             # The watch comes as early as a verdict can, since it may decide the case.
             fewest = min(sampling.exactly or MIN_LAUNCHES, MIN_LAUNCHES)
-            self._launch_until(replace(sampling, exactly=fewest))
+            self._launch_until(replace(sampling, exactly=fewest), " before the job is watched")
             self._watch(baseline, deadline)
         self._launch_until(sampling)
 
@@ -124,7 +124,7 @@ class CaseRun:
     def _verdict(self) -> Verdict | None:
         return judge.verdict_of_launches(self.comparison.judgement) if self.comparison else None
 
-    def _launch_until(self, sampling: Sampling) -> None:
+    def _launch_until(self, sampling: Sampling, then: str = "") -> None:
         while not (self._history and self._is_enough(sampling)):
             self.launch()
             self._check_metrics()
@@ -134,7 +134,7 @@ class CaseRun:
                 f"launch {launches}, {number(self.measured[0].samples_per_second)} samples/s"
                 f"{f', {signed_change(change)}' if change else ''}, "
                 f"{'about' if sampling.wanted or sampling.exactly else 'up to'} "
-                f"{duration(round(sampling.seconds_left(launches, self._launch_seconds)))} more"
+                f"{duration(round(sampling.seconds_left(launches, self._launch_seconds)))} more{then}"
             )
 
     def _is_enough(self, sampling: Sampling) -> bool:

@@ -132,7 +132,7 @@ def how_compared(case: CaseResult, comparison: Comparison) -> str:
     shared = reference and comparison.method != "stored" and sharing.sides(reference, measurement)
     if shared and (change := comparison.judgement.change):
         rates[0] = rates[1] / (1 + change.estimate)
-        launches, method = len(measurement.shared_launches), "sharing a core with"
+        method = f"and then {len(measurement.shared_launches)} sharing a core with"
     other = f" {method} {comparison.against}" if reference else ""
     unit = "tokens" if in_tokens else "samples"
     return f"{' -> '.join(map(number, rates))} {unit}/s, {plural(launches, 'launch')}{other}"

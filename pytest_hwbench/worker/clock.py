@@ -146,6 +146,7 @@ class StepClock:
             self.profiler.stop()
             self.profiler = None
         self._marks.append(self._backend.mark())
+        self.inputs.end_job()
         turn = self._account()
         turn.ending_seconds = turn.ends.pop() - (turn.ends[-1] if turn.ends else 0.0)
         while True:

@@ -86,6 +86,10 @@ class ModelInputs:
         self._steps += self._sizing
         self.watch(self._sizing)
 
+    def end_job(self) -> None:
+        """Count an evaluation that follows the last step."""
+        self.evaluations += self._evaluated or any(not x.with_gradients for x in self._calls)
+
     def _search(self) -> None:
         if self._call:
             return

@@ -75,6 +75,9 @@ def test_the_clock_and_the_profiler_see_the_work_that_was_queued(project):
     assert (launch["telemetry"]["clock_mhz"], launch["telemetry"]["other_processes"]) == (1400, 0)
     assert profile["phases"]["forward"] >= 0.04
     assert profile["host_syncs"] == 2  # The scaler has one too, for an optimizer that is not fused.
+    # Batches have 32 rows, and the first layer's input needs no gradient.
+    assert profile["counts"]["totals"]["flops"] == 2 * 32 * (2 * 8 * 8 + 3 * 8)
+    assert profile["counts"]["totals"]["host_syncs"] == 2
     assert ("backward", "aten::mm") in {(x["phase"], x["name"]) for x in profile["operators"]}
     assert b"spin_kernel" in gzip.decompress(Path(project.cases[0]["traces"][0]).read_bytes())
 

@@ -33,3 +33,16 @@ def test_unchanged_code_gets_no_diagnosis(measured):
     old = measured([0.1] * 5, profile=profile(1, 0.05, 0.01))
     new = measured([0.1] * 5, profile=profile(1, 0.06, 0.02))
     assert compare(old, new, Policy(), "paired-steps", "main").judgement.causes == []
+
+
+def test_counts_beside_the_times_explain_a_timed_regression(measured):
+    def counted(seconds, copied):
+        line = {"file": "m.py", "line": 7, "function": "f", "text": "x.clone()", "span": (1, 9)}
+        site = {"operator": "aten::clone", "module": "", "source": line, "calls": 1}
+        site |= {"backward": False, "half": False, "counts": {"bytes_moved": copied}}
+        counts = {"totals": {"bytes_moved": 2**21 + copied}, "sites": [site]}
+        return measured([seconds] * 5, profile=profile(1, 0.05, 0.01) | {"counts": counts})
+
+    found = compare(counted(0.1, 0), counted(0.12, 2**21), Policy(), "paired-steps", "main")
+    assert "counted per step: memory traffic 2 -> 4 MiB (+100.0%)" in found.judgement.causes
+    assert str(found.judgement.culprits[0]).startswith("m.py:7 in f: aten::clone")
