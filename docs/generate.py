@@ -64,13 +64,15 @@ def _class(kind: type, *, defaults: bool) -> Iterator[str]:
     """Its own fields and properties, with the text that follows each in the source."""
     body: list[Any] = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0].body  # type: ignore[attr-defined]
     rows = []
-    for node, after in pairwise([*body, None]):
+    for node, after in pairwise([*body, ast.Pass()]):
         if isinstance(node, ast.AnnAssign):
             default = f" = {ast.unparse(node.value)}" if node.value and defaults else ""
             text = after.value.value if isinstance(after, ast.Expr) else ""  # type: ignore[attr-defined]
             annotation = ast.unparse(node.annotation) + default
             rows.append([f"`{ast.unparse(node.target)}`", f"`{annotation}`", text])
-        elif defaults and isinstance(vars(kind).get(getattr(node, "name", "")), property):
+        elif defaults and isinstance(node, ast.FunctionDef) and node.returns:
+            if not isinstance(vars(kind).get(node.name), property):
+                continue
             rows.append(
                 [f"`{node.name}`", f"`{ast.unparse(node.returns)}`", ast.get_docstring(node) or ""]
             )

@@ -130,11 +130,12 @@ class CaseRun:
             self._check_metrics()
             change = self.comparison.judgement.change if self.comparison else None
             launches = len(self._history) + len(self._shared)
+            left = sampling.seconds_left(launches, self._launch_seconds)
             self._show(
                 f"launch {launches}, {number(self.measured[0].samples_per_second)} samples/s"
                 f"{f', {signed_change(change)}' if change else ''}, "
                 f"{'about' if sampling.wanted or sampling.exactly else 'up to'} "
-                f"{duration(round(sampling.seconds_left(launches, self._launch_seconds)))} more{then}"
+                f"{duration(round(left))} more{then}"
             )
 
     def _is_enough(self, sampling: Sampling) -> bool:

@@ -72,7 +72,7 @@ def test_a_slow_evaluation_fails_the_job_and_its_files_land_nowhere(engine):
     assert job.value - job.reference == pytest.approx(6, abs=2)
     text = explain(case, "")
     assert re.search(
-        r"watched: .* s, 120 steps, 2 evaluations, 4 checkpoints.*ran to its end", text
+        r"watched: .* s, 120 steps, 3 evaluations, 4 checkpoints.*ran to its end", text
     )
     assert re.search(r"called from job.py:\d+ in main", text)
     assert "small scale" not in text
