@@ -1,6 +1,8 @@
 import fcntl
+import importlib
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -13,9 +15,15 @@ import pytest
 import scipy.special  # noqa: F401 - pytester forgets a test's imports; NumPy loads only once
 from hypothesis import settings
 
+from pytest_hwbench import plugin
 from pytest_hwbench.devices.cuda.cards import CARDS
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.simulator.gpus import SimulatedGpu, SimulatedGpus, parse_gpus
+
+# After a run inside this process, pytester forgets the modules that the run imported. The next run
+# would then mix two copies of the plugin's classes.
+for module in pkgutil.iter_modules(plugin.__path__, f"{plugin.__name__}."):
+    importlib.import_module(module.name)
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("quick")

@@ -9,6 +9,7 @@ from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.outputs import finishing, is_among
 from pytest_hwbench.errors import HwbenchError, unknown
+from pytest_hwbench.plugin.options import EVERY_CASE
 from pytest_hwbench.records.baselines import BaselineStore, read_observations
 from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.files import (
@@ -126,7 +127,7 @@ def _check_metrics_are_known(case: CaseResult, measurement: Measurement) -> None
 
 
 def _policy(case: CaseResult, arguments: argparse.Namespace, *, paired: bool) -> Policy:
-    named = any(is_named(case.id, name) for name in arguments.accept)
+    named = any(name == EVERY_CASE or is_named(case.id, name) for name in arguments.accept)
     thresholds = dict(arguments.threshold)
     rules = vars(arguments) | {
         "threshold": thresholds.pop(None, None),

@@ -108,7 +108,7 @@ def pytest_words(arguments: argparse.Namespace) -> list[str]:
     request = {"arguments": launch.arguments, "marker": marker, "how": how, "words": words}
     return [
         launch.file,
-        *("-m", arguments.device, "--hw-oversubscribe", "--benchmark-disable"),
+        *("-m", arguments.device, "--hw-oversubscribe"),
         f"--hw-script={json.dumps(request)}",
         *arguments.pytest_arguments,
     ]

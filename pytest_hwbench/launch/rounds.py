@@ -71,6 +71,16 @@ class Rounds:
 
     def run(self, *, shared: bool = False) -> list[LaunchResult]:
         """Run a round, and return a sample for each side. `shared` runs both sides at once."""
+        try:
+            return self._round(shared)
+        except WorkerError as error:
+            first = self._count == 1 and not self._timed_steps
+            if not (first and (plan := pacing.plan_within(self._plan, error.script_steps))):
+                raise
+        self._plan, self._count = plan, 0
+        return self._round(shared)
+
+    def _round(self, shared: bool) -> list[LaunchResult]:
         direction = -1 if self._count % 2 else 1  # Neither side always starts first.
         order = self._sides[::direction]
         self._count += 1

@@ -52,6 +52,7 @@ class WorkerError(HwbenchError):
         crowded: bool = False,
         died: bool = False,
         stalled_seconds: float | None = None,
+        script_steps: int | None = None,
     ) -> None:
         super().__init__(message)
         self.crowded = crowded
@@ -59,6 +60,8 @@ class WorkerError(HwbenchError):
         self.died = died
         self.stalled_seconds = stalled_seconds
         """If it hung, how long it was waited for."""
+        self.script_steps = script_steps
+        """If a script ended too early, how many steps it had."""
 
 
 class Workers:
@@ -272,7 +275,11 @@ class Workers:
         rank, error = self._errors[0]
         how = "ran out of room on its device" if error.crowded else "failed"
         message = f"{self._who([rank])} {how}: {error.message}"
-        return WorkerError(with_output(message, self.last_output()), crowded=error.crowded)
+        return WorkerError(
+            with_output(message, self.last_output()),
+            crowded=error.crowded,
+            script_steps=error.script_steps,
+        )
 
     def _hang(self, timeout: float) -> WorkerError:
         silent = [rank for rank, replies in enumerate(self._replies) if not replies]

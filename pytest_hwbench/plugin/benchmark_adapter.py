@@ -4,6 +4,8 @@ pytest-benchmark has no hook that adds samples, so this relies on its internals.
 here, and tests/plugin/test_benchmark_adapter.py holds it to them.
 """
 
+import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -31,14 +33,23 @@ def seen_as_benchmarks(items: list[Any], config: pytest.Config) -> Iterator[None
             item.fixturenames = own
 
 
+def _is_wanted(config: pytest.Config) -> bool:
+    """Whether one of pytest-benchmark's options was given. Its table is 200 columns wide and
+    repeats ours, so nobody gets it unasked."""
+    arguments = [
+        *config.getini("addopts"),
+        *shlex.split(os.environ.get("PYTEST_ADDOPTS", "")),
+        *config.invocation_params.args,
+    ]
+    return not config.getoption("benchmark_disable") and any(
+        str(argument).startswith("--benchmark-") for argument in arguments
+    )
+
+
 def add(config: pytest.Config, nodeid: str, case: "CaseResult") -> None:
     """Add a benchmark whose rounds are the timed steps."""
     session = config.pluginmanager.get_plugin("pytest-benchmark")
-    if (
-        session is None
-        or (measurement := case.measurement) is None
-        or config.getoption("benchmark_disable")
-    ):
+    if session is None or (measurement := case.measurement) is None or not _is_wanted(config):
         return
     from pytest_benchmark.stats import Metadata
 

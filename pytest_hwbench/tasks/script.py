@@ -27,7 +27,7 @@ from pytest_hwbench.worker import batches
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import Step, StepClock
 from pytest_hwbench.worker.private_folder import private
-from pytest_hwbench.worker.protocol import Facts, Job, Script
+from pytest_hwbench.worker.protocol import Facts, Job, Script, ScriptTooShort
 
 # The second step shows what every step is like: the first may fetch batches ahead.
 _SET_UP_STEPS = 2
@@ -55,10 +55,11 @@ def run_script(script: Script, job: Job, backend: Backend, clock: StepClock) -> 
             "no optimizer, a change of the weights between backward passes, in the script's own "
             "process"
         )
-    raise HwbenchError(
+    raise ScriptTooShort(
         f"{name} ended too early, after {watcher.steps} optimizer steps, before the warm-up and "
         "the timed steps were over: let it run longer (it is stopped when there are enough), "
-        "or lower --hw-steps"
+        "or lower --hw-steps",
+        watcher.steps - _SET_UP_STEPS,
     )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_hwbench.case import Case, Operation
+from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout, Shape
 from pytest_hwbench.precisions import Precision
 from pytest_hwbench.recording import Recorded
@@ -202,6 +203,8 @@ class Failed:
     message: str
     crowded: bool
     """Whether the device had no room for it."""
+    script_steps: int | None = None
+    """If a script ended too early, how many steps it had."""
 
 
 @dataclass(kw_only=True)
@@ -407,6 +410,14 @@ class Turn:
 
 
 Message = Started | Alive | Compiling | Failed | Exited | Ready | Turn
+
+
+class ScriptTooShort(HwbenchError):
+    """A script ended before its timed steps were over."""
+
+    def __init__(self, message: str, steps: int) -> None:
+        super().__init__(message)
+        self.steps = steps
 
 
 class Channel:

@@ -26,7 +26,16 @@ from pytest_hwbench.registry.tasks import TASKS, task_for
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import StepClock
 from pytest_hwbench.worker.probes import serve_probes
-from pytest_hwbench.worker.protocol import Channel, Checks, Factory, Failed, Job, Script, Started
+from pytest_hwbench.worker.protocol import (
+    Channel,
+    Checks,
+    Factory,
+    Failed,
+    Job,
+    Script,
+    ScriptTooShort,
+    Started,
+)
 
 _NO_ROOM = (
     "out of memory",
@@ -52,7 +61,8 @@ def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
     except BaseException as error:
         message = str(error) if isinstance(error, HwbenchError) else traceback.format_exc()
         crowded = any(sign in str(error) for sign in _NO_ROOM)
-        channel.send(Failed(message=message.rstrip(), crowded=crowded))
+        steps = error.steps if isinstance(error, ScriptTooShort) else None
+        channel.send(Failed(message=message.rstrip(), crowded=crowded, script_steps=steps))
     # Exiting would break the other ranks' collectives, and their errors would bury this one.
     while True:
         signal.pause()

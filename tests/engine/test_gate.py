@@ -142,3 +142,11 @@ def test_slowdowns_that_hide_from_a_median_are_caught(engine, case, fault):
     found = engine.run(slowed, before, launches=None, steps=10)
     assert found.verdict == "regressed"
     assert found.change.estimate < -0.3
+
+
+def test_a_factorys_job_can_be_watched(engine):
+    case = engine.run(engine.side("training"), watch_seconds=0.5, steps=5)
+    [watch] = case.measurement.watches
+    assert watch.step_seconds
+    assert watch.ending_seconds is None
+    assert case.metrics["job_seconds"].value > case.metrics["seconds_to_first_step"].value

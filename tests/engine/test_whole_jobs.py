@@ -162,3 +162,18 @@ def test_scripts_run_as_they_are_and_their_work_is_counted(engine, arguments, sa
     assert (launch.samples, launch.tokens) == (8 * samples, 8 * tokens)
     assert launch.losses
     assert [(x.error, x.evaluations) for x in case.measurement.watches] == [(None, 0)]
+
+
+def test_a_script_that_is_over_in_a_moment_gets_fewer_timed_steps(engine):
+    (engine.folder / "brief.py").write_text(
+        "import time, torch\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([weight], lr=0.01)\n"
+        "for _ in range(90):\n"
+        "    time.sleep(0.004)\n"
+        "    weight.square().sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    case = engine.run(engine.side(script="brief.py"), watch=0, launches=2, steps=None)
+    assert case.error is None
+    assert all(20 <= len(launch.step_seconds) < 90 for launch in case.measurement.launches)

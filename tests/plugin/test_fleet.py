@@ -85,7 +85,7 @@ def test_epochs_are_really_trained_priced_and_scaled(project):
         [
             "case*cost/epoch*",
             "case*world size*speed-up*efficiency",
-            "test_it.py::test_train[[]cpu-fp32[]]*1.00*100%",
+            "test_train[[]cpu-fp32[]]*1.00*100%",
             "*test_evaluate*quality: accuracy 0.9*",
             "*test_train*trained: 3 x 160 samples in * s, loss *",
         ]

@@ -216,3 +216,32 @@ def test_less_work_at_the_model_is_seen_in_a_script_and_in_a_factory(project):
         ["the model's input [24, 8] -> [4, 8]"],
         ["samples per step 24 -> 4"],
     ]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("two_cores")
+@pytest.mark.parametrize(
+    "launcher", ["torchrun --nproc-per-node 2", "accelerate launch --cpu --num_processes 2"]
+)
+def test_a_launchers_command_trains_on_two_ranks(project, launcher):
+    project.write(
+        "train.py",
+        """
+        import torch
+        from accelerate import Accelerator
+
+        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 1)
+        loader = torch.utils.data.DataLoader(torch.ones(4000, 4), batch_size=5)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        while True:
+            for batch in loader:
+                accelerator.backward(model(batch).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        """,
+    )
+    flags = "--hw-launches=1", "--hw-steps=5", "--hw-watch=0", "--hw-json=results.json"
+    command = [sys.executable, "-m", "pytest_hwbench.cli", "run", *flags, *launcher.split()]
+    subprocess.run([*command, "train.py"], check=True)
+    assert project.cases[0]["measurement"]["work"]["samples_per_step"] == 2 * 5
