@@ -62,12 +62,16 @@ def _gate(script: Path, core: int, *, fault: bool) -> tuple[CaseResult, float]:
 
 
 def _true_cost(script: Path, core: int) -> float:
-    """The change in time between two plain runs, which take turns so that the drift cancels."""
+    """The change in time between two plain runs, which take turns so that the drift cancels.
+
+    Each compiles from an empty cache, as a watched job does.
+    """
     with scratch_folder() as scratch:
         seconds = {
             subprocess.Popen(
                 ["taskset", "-c", str(core), sys.executable, "train.py"],
                 cwd=_prepare(script, scratch / str(fault), fault=fault),
+                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(scratch / f"cache-{fault}")},
                 stdout=subprocess.DEVNULL,
                 process_group=0,
             ): 0.0
@@ -85,6 +89,7 @@ def _true_cost(script: Path, core: int) -> float:
                     os.killpg(process.pid, signal.SIGSTOP)
                 seconds[process] += time.monotonic() - start
     before, after = seconds.values()
+    print(f"{script.name}: plain runs took {before:.1f} and {after:.1f} s", file=sys.stderr)
     return after / before - 1
 
 
