@@ -20,9 +20,11 @@ from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import Comparison
 from pytest_hwbench.reports.wording import duration, number, signed_change
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict import judge, sharing
+from pytest_hwbench.verdict import confirmation, judge, sharing
 from pytest_hwbench.verdict.job import BASELINE_WATCHES, JOB_METRICS
 from pytest_hwbench.verdict.sampling import Sampling
+
+_MOST_RESTARTS = 2
 
 Compare = Callable[[list[Measurement], bool], Comparison]
 """From each side's measurement so far, and whether they ran apart, to a comparison."""
@@ -84,6 +86,11 @@ class CaseRun:
             self._launch_until(replace(sampling, exactly=fewest), " before the job is watched")
             self._watch(baseline, deadline)
         self._launch_until(sampling)
+        for _ in range(0 if sampling.exactly else _MOST_RESTARTS):
+            if self._stands_after_restart():
+                break
+            seconds = min(budget, deadline.at - time.monotonic())
+            self._launch_until(replace(sampling, budget_seconds=seconds))
 
     def profile(self) -> list[str]:
         """Add whatever profiles the case needs, and return their traces' files."""
@@ -112,6 +119,26 @@ class CaseRun:
         if self._compare:
             self.comparison = self._compare(self.measured, self._rounds.apart)
         return self.comparison
+
+    def _stands_after_restart(self) -> bool:
+        """Try a change in speed on new servers. If it is gone, their launches replace the old."""
+        judgement = self.comparison and self.comparison.judgement
+        if not (judgement and (changes := confirmation.to_confirm(judgement, self.measured[0]))):
+            return True
+        self._show("checking the change in new processes")
+        self._rounds.restart()
+        start = time.monotonic()
+        fresh = [self._rounds.run(shared=bool(self._shared)) for _ in range(MIN_LAUNCHES)]
+        self._launch_seconds = time.monotonic() - start
+        judged = self._shared or self._history
+        # Only the first launch scores an evaluation.
+        fresh[0] = [replace(a, ready=b.ready) for a, b in zip(fresh[0], judged[0], strict=True)]
+        earlier, judged[:] = list(judged), fresh
+        if (again := self._update()) and not confirmation.is_confirmed(changes, again.judgement):
+            return False
+        judged[:] = earlier
+        self._update()
+        return True
 
     def _should_share(self) -> bool:
         """A pair that its first launches leave in doubt goes on with both sides at once."""

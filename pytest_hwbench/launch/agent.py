@@ -114,8 +114,8 @@ class Agent:
             self.end(launch)
         self._held.close()
 
-    def preload(self, sides: list[Side], wait: bool) -> None:
-        self._host.preload(list(map(_side, sides)), wait=wait)
+    def preload(self, sides: list[Side], wait: bool, afresh: bool) -> None:
+        self._host.preload(list(map(_side, sides)), wait=wait, afresh=afresh)
 
     def examine(self, asked: Examination) -> HostSamples:
         return Examiner(self._host, asked, lambda _: _give_up_if_asked()).run()

@@ -103,9 +103,9 @@ class Cluster:
         finally:
             _tell_living(self._held, "release")
 
-    def preload(self, sides: list[Side], *, wait: bool = True) -> None:
+    def preload(self, sides: list[Side], *, wait: bool = True, afresh: bool = False) -> None:
         nodes = self._nodes(sides[0].job.case.nodes)
-        request = {"sides": sides, "wait": wait}
+        request = {"sides": sides, "wait": wait, "afresh": afresh}
         ask("preload", dict.fromkeys(nodes, request), PREPARATION_TIMEOUT_SECONDS)
 
     def launch(self, side: Side, name: str) -> "_ClusterLaunch":

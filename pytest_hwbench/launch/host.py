@@ -63,8 +63,8 @@ class Host(Protocol):
     def reserve(self, case: Case, on_wait: Callable[[], None]) -> AbstractContextManager[list[str]]:
         """Hold a case's devices, and watch them. Launches run on what is held."""
 
-    def preload(self, sides: list[Side], *, wait: bool = True) -> None:
-        """Start each side's fork server."""
+    def preload(self, sides: list[Side], *, wait: bool = True, afresh: bool = False) -> None:
+        """Start each side's fork server. `afresh` replaces one that is running."""
 
     def launch(self, side: Side, name: str) -> RunningLaunch:
         """`name` is what errors call its workers."""
@@ -118,8 +118,8 @@ class LocalHost:
                 self._monitor = stack.enter_context(closing(monitor))
             yield list(devices)
 
-    def preload(self, sides: list[Side], *, wait: bool = True) -> None:
-        for server in [self._server_for(side) for side in sides]:
+    def preload(self, sides: list[Side], *, wait: bool = True, afresh: bool = False) -> None:
+        for server in [self._server_for(side, afresh=afresh) for side in sides]:
             if wait:
                 server.wait_until_ready()
 
@@ -145,12 +145,12 @@ class LocalHost:
     def close(self) -> None:
         self._servers.close()
 
-    def _server_for(self, side: Side) -> ForkServer:
+    def _server_for(self, side: Side, *, afresh: bool = False) -> ForkServer:
         environ, traits = side.interpreter.environ, side.job.case.traits
         if side.job.script_arguments is None:  # A script chooses its own precision.
             environ = {k: v for k, v in environ.items() if k not in traits.precision_overrides}
         if self._simulated and traits.can_be_simulated:
             environ = self._simulated.cuda_environ(environ)
         return self._servers.server_for(
-            replace(side, interpreter=replace(side.interpreter, environ=environ))
+            replace(side, interpreter=replace(side.interpreter, environ=environ)), afresh=afresh
         )

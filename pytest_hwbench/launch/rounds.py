@@ -80,6 +80,10 @@ class Rounds:
         self._plan, self._count = plan, 0
         return self._round(shared)
 
+    def restart(self) -> None:
+        """Fork the following launches from new servers."""
+        self._host.preload(self.sides, afresh=True)
+
     def _round(self, shared: bool) -> list[LaunchResult]:
         direction = -1 if self._count % 2 else 1  # Neither side always starts first.
         order = self._sides[::direction]

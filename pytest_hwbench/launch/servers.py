@@ -100,9 +100,9 @@ class ServerPool:
     def __init__(self) -> None:
         self._servers: dict[str | None, ForkServer] = {}
 
-    def server_for(self, side: Side) -> ForkServer:
+    def server_for(self, side: Side, *, afresh: bool = False) -> ForkServer:
         server = self._servers.get(side.label)
-        if server and server.running and server.identity == _identity(side):
+        if server and not afresh and server.running and server.identity == _identity(side):
             return server
         if server:
             server.close()

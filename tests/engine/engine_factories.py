@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from pathlib import Path
 
 from pytest_hwbench import Operation, Training, record
 
@@ -50,6 +51,23 @@ def stalling(case, stall):
 def recording(case, metric, value):
     record(metric, value)
     return Operation(run=int)
+
+
+def unlucky(case, seconds, marker=None):
+    """With a marker file, only the first fork server that runs it records these seconds."""
+    from pytest_hwbench.worker.preload import torch_import_seconds
+
+    server = repr(torch_import_seconds())
+    if marker and not Path(marker).exists():
+        Path(marker).write_text(server)
+    if marker and Path(marker).read_text() != server:
+        seconds = 1
+
+    def run():
+        time.sleep(0.002)
+        record("wait", seconds, unit="s", better="lower")
+
+    return Operation(run=run)
 
 
 class SlowSamples:
