@@ -54,6 +54,6 @@ class CountingHost(LocalHost):
         self._devices = self._devices[: case.local_world_size]
         yield []
 
-    def _server_for(self, side: Side) -> ForkServer:
+    def _server_for(self, side: Side, *, afresh: bool = False) -> ForkServer:
         interpreter = replace(side.interpreter, environ=side.interpreter.environ | _VARIABLES)
-        return super()._server_for(replace(side, interpreter=interpreter))
+        return super()._server_for(replace(side, interpreter=interpreter), afresh=afresh)
