@@ -60,7 +60,8 @@ def test_each_launch_is_fresh_pinned_and_seeded(project):
     )
     result = project.run("--hw-launches=2", "--hw-steps=10", "-v")
     result.assert_outcomes(passed=2)
-    result.stdout.fnmatch_lines(["*: starting", "*samples/s*peak MiB*", "*small*synth*"])
+    result.stdout.fnmatch_lines(["*: starting", "*samples/s*peak MiB*"])
+    result.stdout.no_fnmatch_line("*small*synth*")  # The factory takes neither from the options.
     pids, cores = zip(
         *map(str.split, (project.path / "ranks.txt").read_text().splitlines()), strict=True
     )
