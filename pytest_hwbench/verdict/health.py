@@ -17,9 +17,9 @@ from pytest_hwbench.units import quantity
 FALSE_ALARM_RATE = 0.01
 """For a whole run, however many parts it has."""
 THRESHOLDS: dict[Kind, float] = {"accelerator": 0.05, "core": 0.3, "host": 0.3, "link": 0.3}
-_HOST_BOUND_THRESHOLD = 0.3
-_HOST_BOUND = ("launches", "copy_to_device", "copy_to_host")
-"""These move with whatever else the host is doing."""
+_LEAST_THRESHOLDS = {"copy_to_device": 0.3, "copy_to_host": 0.3, "launches": 0.6}
+"""These move with whatever else the host is doing. Launches run at the speed of Python, which can
+halve on a healthy core of a shared machine."""
 _STORAGE, _STORAGE_THRESHOLD = ("read_data", "write_checkpoint"), 0.6
 _LEAST_SHARE_OF_PEAK = 1 / 3
 _PEERS_FOR_A_SPREAD = 8
@@ -124,7 +124,7 @@ def _threshold(part: Sampled, name: str, given: float | None) -> float | None:
     own = given if given and part.kind in ("core", "accelerator") else THRESHOLDS[part.kind]
     if name in _STORAGE:
         return _STORAGE_THRESHOLD
-    return max(own, _HOST_BOUND_THRESHOLD) if name in _HOST_BOUND else own
+    return max(own, _LEAST_THRESHOLDS.get(name, 0))
 
 
 def _check(

@@ -48,6 +48,22 @@ def test_noisy_fleets_of_any_size_are_not_blamed(size):
         assert not blamed([device(n, seed=seed, noise=0.15, rounds=rounds) for n in range(size)])
 
 
+@pytest.mark.parametrize("kind", ["core", "accelerator"])
+@pytest.mark.parametrize(("speed", "suspects"), [(48, 0), (30, 1)])
+def test_launches_at_half_their_speed_are_the_hosts_noise(kind, speed, suspects):
+    parts = [
+        part.model_copy(
+            update={
+                "kind": kind,
+                "samples": {"launches": part.samples["product"]},
+                "units": {"launches": part.units["product"]},
+            }
+        )
+        for part in (device(0), device(1, speed))
+    ]
+    assert len(blamed(parts)) == suspects
+
+
 def test_too_few_samples_blame_nothing():
     assert not blamed([device(n, 100 if n else 10, rounds=3) for n in range(8)])
 
