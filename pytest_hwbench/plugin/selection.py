@@ -3,16 +3,18 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import pytest
 
-from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.errors import HwbenchError, nearest
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.plugin.matrix import CaseParameters, parameters_of
 from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.registry.devices import DEVICES
+
+if TYPE_CHECKING:
+    from pytest_hwbench.engine.hosts import Hosts
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class Selection:
 
 
 def select(
-    items: list[pytest.Item], config: pytest.Config, options: Options, hosts: Hosts
+    items: list[pytest.Item], config: pytest.Config, options: Options, hosts: "Hosts"
 ) -> Selection:
     found = Selection()
     matrix = {item: parameters for item in items if (parameters := parameters_of(item))}
