@@ -17,10 +17,15 @@ from pytest_hwbench.units import quantity
 FALSE_ALARM_RATE = 0.01
 """For a whole run, however many parts it has."""
 THRESHOLDS: dict[Kind, float] = {"accelerator": 0.05, "core": 0.3, "host": 0.3, "link": 0.3}
-_LEAST_THRESHOLDS = {"copy_to_device": 0.3, "copy_to_host": 0.3, "launches": 0.6}
+_STORAGE = ("read_data", "write_checkpoint")
+_LEAST_THRESHOLDS = {
+    "copy_to_device": 0.3,
+    "copy_to_host": 0.3,
+    "launches": 0.6,
+    **dict.fromkeys(_STORAGE, 0.6),
+}
 """These move with whatever else the host is doing. Launches run at the speed of Python, which can
 halve on a healthy core of a shared machine."""
-_STORAGE, _STORAGE_THRESHOLD = ("read_data", "write_checkpoint"), 0.6
 _LEAST_SHARE_OF_PEAK = 1 / 3
 _PEERS_FOR_A_SPREAD = 8
 _CHECKS_PER_PART = 8
@@ -122,8 +127,6 @@ def _threshold(part: Sampled, name: str, given: float | None) -> float | None:
     if not is_judged(part, name):
         return None
     own = given if given and part.kind in ("core", "accelerator") else THRESHOLDS[part.kind]
-    if name in _STORAGE:
-        return _STORAGE_THRESHOLD
     return max(own, _LEAST_THRESHOLDS.get(name, 0))
 
 
