@@ -82,9 +82,11 @@ def check_flags(config: pytest.Config, words: list[str]) -> None:
 def _check_settings(config: pytest.Config) -> None:
     """pytest would only warn, and a misspelt threshold would leave the default in force."""
     for name in sorted(config._get_unknown_ini_keys()):
+        # pytest knows a setting only in lower case, and with underscores.
+        spelled = name.lower().lstrip("-").replace("-", "_")
         # By its first letters too, or an absent plugin's `timeout` would be taken for ours.
-        ours = [each for each in map(_name, _FLAGS) if each[:2] == name[:2]]
-        if meant := nearest(name, ours, _LIKENESS):
+        ours = [each for each in map(_name, _FLAGS) if each[:2] == spelled[:2]]
+        if meant := nearest(spelled, ours, _LIKENESS):
             raise HwbenchError(f"unknown setting {name}; did you mean {meant}?")
 
 
