@@ -10,11 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.redaction import redact
 
 VARIABLE = "HWBENCH_DEBUG_LOG"
 
 log = logging.Logger("hwbench")  # Not a registered one, which pytest would print at each failure.
 log.disabled = True
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 @cache
@@ -29,7 +35,7 @@ def start(path: str) -> None:
         handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise HwbenchError(f"can't write {file}: {error.strerror}") from None
-    handler.setFormatter(logging.Formatter("%(asctime)s hwbench[%(process)d] %(message)s"))
+    handler.setFormatter(_Formatter("%(asctime)s hwbench[%(process)d] %(message)s"))
     log.addHandler(handler)
     log.disabled = False
     os.environ[VARIABLE] = str(file)

@@ -4,9 +4,15 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from pytest_hwbench.redaction import redact
+
 
 class HwbenchError(Exception):
     """A problem whose message tells the user the cause, and needs no traceback."""
+
+    def __str__(self) -> str:
+        # Messages quote commands, and what workers printed.
+        return redact(super().__str__())
 
 
 def nearest(given: object, known: Iterable[str], likeness: float = 0.5) -> str | None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pytest_hwbench import debug
+from pytest_hwbench import debug, redaction
 from pytest_hwbench.cli.arguments import Parser
 from pytest_hwbench.errors import HwbenchError
 
@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A case's id need not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
+    redaction.learn(words)
     if words[:1] == ["--version"]:
         from importlib.metadata import version
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pytest_hwbench.errors import HwbenchError, nearest, unknown
+from pytest_hwbench.redaction import redact
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
-        self.exit(4, f"{self.prog}: error: {message}\n")
+        self.exit(4, f"{self.prog}: error: {redact(message)}\n")
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.choices is not None and value not in action.choices:

@@ -170,7 +170,7 @@ class _Search:
         thresholds = {} if self.threshold is None else {name: self.threshold}
         try:
             case = self.pairs.compare(case_id, commit, reference, thresholds, diagnose=diagnose)
-            step = _Step.of(case, self.metric)
+            step = _Step.of(case.redacted(), self.metric)
         except HwbenchError as error:
             step = _Step.failed(str(error))
         print(f"    {step.mark}: {step.text} [{time.monotonic() - start:.0f} s]", flush=True)

@@ -97,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
         forget_past=arguments.forget_past,
     )
     with unwinding_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        report = examine(request, _Progress().show)
+        report = examine(request, _Progress().show).redacted()
     with finishing():
         print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
         print(health_text(report, verbose=arguments.verbose), flush=True)

@@ -4,9 +4,7 @@ import argparse
 import io
 import json
 import os
-import re
 import sys
-from collections.abc import Iterator
 from contextlib import redirect_stderr
 from dataclasses import fields
 from pathlib import Path
@@ -17,11 +15,11 @@ from pytest_hwbench.cli.launch_command import Command, parse_command, start_of_c
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.plugin.options import GROUPS, Options
 from pytest_hwbench.precisions import NUMBER_FORMATS
+from pytest_hwbench.redaction import redact_command
 from pytest_hwbench.registry.devices import DEVICES
 
 _MARKER_ARGUMENTS = ("device", "precision", "world_size", "nodes", "batch_size", "variant")
 _DEFAULTS = {"device": "cpu", "batch_size": 1}
-_SECRET = re.compile(r"^[^=]*(token|key|secret|password)$", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +102,7 @@ def pytest_words(arguments: argparse.Namespace) -> list[str]:
         for name, value in marker.items()
         if value != _DEFAULTS.get(name)
     ]
-    words = [*flags, *_without_secrets(arguments.launch_words)]
+    words = [*flags, *redact_command(arguments.launch_words)]
     request = {"arguments": launch.arguments, "marker": marker, "how": how, "words": words}
     return [
         launch.file,
@@ -112,16 +110,6 @@ def pytest_words(arguments: argparse.Namespace) -> list[str]:
         f"--hw-script={json.dumps(request)}",
         *arguments.pytest_arguments,
     ]
-
-
-def _without_secrets(words: list[str]) -> Iterator[str]:
-    """Reports repeat the command, and get posted."""
-    for before, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
-        if equals and _SECRET.search(name):
-            yield f"{name}=SECRET"
-        else:
-            yield "SECRET" if before.startswith("-") and _SECRET.search(before) else word
 
 
 def _discard_outputs(words: list[str]) -> None:

@@ -83,7 +83,7 @@ class Trials:
         side = replace(request.side, job=replace(request.side.job, added_work=added_work))
         request = replace(request, side=side, policy=request.policy.model_copy(update=rules))
         with Hosts(self._settings) as hosts:
-            case = gate.run(request, hosts, against)
+            case = gate.run(request, hosts, against).redacted()
         seconds = time.monotonic() - start
         results = Results(format=FORMAT, created_at=datetime.now(UTC), cases=[case])
         write_record(self._folder / f"{name}.json", results)

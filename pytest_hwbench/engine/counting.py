@@ -104,7 +104,7 @@ class Counting:
             samples = work.samples_per_step * case.data_parallel_size
             work = work.model_copy(update={"samples_per_step": samples})
         return Count(
-            **dict(self._context.observation(case, [], runner.ready, work, turn.threads)),
+            **dict(self._context.observation(side.job, [], runner.ready, work, turn.threads)),
             task=runner.facts.task,
             simulated=side.job.simulated,
             steps=steps,

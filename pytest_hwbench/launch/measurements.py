@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pytest_hwbench.case import Case
+from pytest_hwbench.launch.arguments import recorded_arguments
 from pytest_hwbench.launch.host import Allocation
 from pytest_hwbench.launch.rounds import LaunchResult
 from pytest_hwbench.records.measurement import (
@@ -47,9 +48,9 @@ class RunContext:
         )
 
     def observation(
-        self, case: Case, devices: list[str], ready: Ready, work: Work, threads: int
+        self, job: Job, devices: list[str], ready: Ready, work: Work, threads: int
     ) -> Observation:
-        allocation = self.allocation
+        case, allocation, words = job.case, self.allocation, job.script_arguments
         return Observation(
             key=self.key(case).model_copy(update={"ignores": tuple(ready.ignores)}),
             settings=Settings(**{name: getattr(case, name) for name in Settings.model_fields}),
@@ -65,6 +66,7 @@ class RunContext:
                 variables=ready.variables,
             ),
             work=work,
+            script_arguments=None if words is None else recorded_arguments(words),
         )
 
     def measurement(
@@ -72,7 +74,7 @@ class RunContext:
     ) -> Measurement:
         case, allocation, first = job.case, self.allocation, samples[0]
         return Measurement(
-            **dict(self.observation(case, devices, first.ready, first.work, first.threads)),
+            **dict(self.observation(job, devices, first.ready, first.work, first.threads)),
             peak_flops=allocation.peak_flops and allocation.peak_flops * case.world_size,
             epochs=job.epochs,
             price_per_hour=self.price and self.price * case.world_size,

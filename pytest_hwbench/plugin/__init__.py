@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_hwbench import debug
+from pytest_hwbench import debug, redaction
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.plugin import configuration, early_failure, marks
 from pytest_hwbench.plugin.case_ids import CaseIds
@@ -27,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     configuration.add_options(parser)
     # No later hook is called if the command line can't be parsed.
     if config := pluginmanager.get_plugin("pytestconfig"):
+        redaction.learn(config.invocation_params.args)
         config.add_cleanup(lambda: early_failure.report_failure(config))
 
 
@@ -34,6 +35,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str]
 ) -> Generator[None, None, None]:
+    redaction.learn(list(args))  # Now with the ini file's `addopts`.
     early_config.stash[configuration.INSTALLED_OPTIONS] = configuration.known_options(early_config)
     early_failure.discard_outputs(early_config)
     yield

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from pytest_hwbench.plugin.options import OUTPUT_FLAGS
+from pytest_hwbench.redaction import redact
 
 RECORDING = pytest.StashKey[bool]()
 """Set when the recorder has taken the outputs over."""
@@ -34,6 +35,10 @@ def discard_outputs(config: pytest.Config) -> None:
 
 def report_failure(config: pytest.Config) -> None:
     """As pytest exits, write the outputs if it never got as far as the recorder."""
+    error = sys.exception()
+    is_ours = any(str(word).startswith("--hw-") for word in config.invocation_params.args)
+    if isinstance(error, pytest.UsageError) and is_ours:
+        error.args = redact(error.args)  # pytest is about to print the words that it refused.
     if RECORDING not in config.stash and (found := _outputs(config)):
         from pytest_hwbench.reports import outputs
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import pytest
 
+from pytest_hwbench import redaction
 from pytest_hwbench.case import Result
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.launch.arguments import set_folders
 from pytest_hwbench.launch.side import locate
 from pytest_hwbench.layout import Layout
 from pytest_hwbench.plugin.case_ids import name_in_file
@@ -52,6 +54,7 @@ class Hwbench:
 
     def __call__(self, factory: Callable[..., object], /, **arguments: Any) -> Result:
         """Measure `factory(case, **arguments)`, and fail the test if the verdict says so."""
+        redaction.learn(arguments)
         return self._measure(
             lambda: self._requests.request(locate(factory), arguments=_as_json(arguments))
         )
@@ -69,6 +72,8 @@ class Hwbench:
         With `module`, the file is run under that name, as by `python -m`. With `torchrun`, even a
         world of one rank gets torchrun's variables.
         """
+        words = list(map(str, arguments))
+        redaction.learn(words)
 
         def request() -> Request:
             folders = dict.fromkeys([self._item.path.parent, self._options.root])
@@ -84,7 +89,7 @@ class Hwbench:
                 raise HwbenchError(f"{file} is not the file of the module {module}")
             return self._requests.request(
                 Factory(module=module or "__main__", name="", file=str(file)),
-                script_arguments=list(map(str, arguments)),
+                script_arguments=words,
                 rank_variables=torchrun,
             )
 
@@ -92,6 +97,9 @@ class Hwbench:
 
     def _run(self, make_request: Callable[[], Request]) -> CaseResult:
         requests, hosts = self._requests, self._machines.hosts
+        # pytest's public way to ask for this folder would also make it.
+        temp = getattr(self._item.config, "_tmp_path_factory", None)
+        set_folders(project=self._options.root, pytest_temp=temp and temp._basetemp)
         try:
             request = make_request()
             if self._options.describe_to:
@@ -106,7 +114,8 @@ class Hwbench:
         if self.called:
             pytest.fail("a test can call hwbench once: parametrize it instead", pytrace=False)
         self.called = True
-        case = self._run(make_request).model_copy(update={"command": self._command()})
+        command = redaction.redact_command(self._command())
+        case = self._run(make_request).model_copy(update={"command": command}).redacted()
         item, explanation = self._item, ""
         if case.error or case.verdict or case.broken_limits:
             verbose = item.config.option.verbose > 0

@@ -18,6 +18,7 @@ from pytest_hwbench.plugin.selector import Selector
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import FORMAT, check_writable, is_stream, write_record
 from pytest_hwbench.records.results import CaseResult, Edit, Results, Shard, is_named
+from pytest_hwbench.redaction import redact
 from pytest_hwbench.reports import outputs, terminal
 from pytest_hwbench.reports.annotations import annotations
 from pytest_hwbench.reports.explanation import deserves_explaining
@@ -189,7 +190,7 @@ class Recorder:
             format=FORMAT,
             created_at=datetime.now(UTC).replace(microsecond=0),
             baseline_dir=folder.relative_to(options.root).as_posix() if in_project else None,
-            errors=errors,
+            errors=redact(errors),
             shard=options.shard and Shard(index=options.shard[0], count=options.shard[1]),
             edits=edits,
             edits_approved=options.approve_edits,

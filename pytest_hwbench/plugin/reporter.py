@@ -16,6 +16,7 @@ from pytest_hwbench.plugin.case_ids import CaseIds, is_case
 from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.resources import Machines, Repository
 from pytest_hwbench.plugin.selector import Selector
+from pytest_hwbench.redaction import redact
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.recorder import Recorder
@@ -105,16 +106,43 @@ class Reporter(ExitStack):
             self.callback(self._time_limit.cancel)
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self,
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if report.failed and self._has_outputs:
+            self._redact(report)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         decisive = call.when == "call" or (call.when == "setup" and not report.passed)
         if decisive and is_case(item):
-            error = call.excinfo.exconly() if call.excinfo else None
+            error = redact(call.excinfo.exconly()) if call.excinfo else None
             carried = {"id": self._ids.case_id(item), "error": error, **item.stash.get(RESULT, {})}
             report.hwbench = carried  # type: ignore[attr-defined]
+        if is_case(item):
+            self._redact(report)
         return report
+
+    def _redact(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        """Clean what the terminal and JUnit show. xdist's controller lacks a test's secrets."""
+        config = self._config
+        report.sections = redact(report.sections)
+        if isinstance(report, pytest.TestReport):
+            report.user_properties = redact(report.user_properties)
+        if report.longrepr is None:
+            return
+        # A traceback is a tree of pytest's objects, and xdist's hooks give it as plain values.
+        fields = config.hook.pytest_report_to_serializable(config=config, report=report)
+        cleaned = redact(fields["longrepr"])
+        if cleaned != fields["longrepr"]:
+            fields["longrepr"] = cleaned
+            copy = config.hook.pytest_report_from_serializable(config=config, data=fields)
+            report.longrepr = copy.longrepr
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._records and hasattr(report, "hwbench"):
@@ -169,4 +197,4 @@ class Reporter(ExitStack):
         if self._selector.summary:
             terminalreporter.line(f"hwbench: {self._selector.summary}")
         for error in self._errors:
-            terminalreporter.line(f"hwbench: ERROR: {error}", red=True, bold=True)
+            terminalreporter.line(f"hwbench: ERROR: {redact(error)}", red=True, bold=True)

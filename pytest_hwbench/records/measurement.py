@@ -243,6 +243,8 @@ class Observation(Record):
     """It ends in `+` if there were uncommitted changes."""
     environment: Environment
     work: Work
+    script_arguments: list[str] | None = None
+    """Without secrets, and with names for local folders. None for a factory, or if not recorded."""
 
 
 class Measurement(Observation):

@@ -4,6 +4,7 @@ import shlex
 
 from pytest_hwbench.records.measurement import Key
 from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.verdict.work import argument_changes
 
 
 def options_for(key: Key) -> list[str]:
@@ -32,6 +33,26 @@ def reproduce(case: CaseResult, *flags: str) -> str:
     return alone(case, *([f"--compare-ref={good}"] if good else []), *flags)
 
 
+def has_other_arguments(case: CaseResult) -> bool:
+    """Whether a script ran with other arguments than its baseline."""
+    comparison, side = case.comparison, case.observation
+    if comparison is None or side is None:
+        return False
+    baseline = comparison.reference or comparison.reference_count
+    return bool(baseline and argument_changes(baseline, side, comparison.method))
+
+
+def as_variant(case: CaseResult) -> str:
+    """How to give a script's arguments a baseline of their own."""
+    words = _words(case)
+    if words[0] != "hwbench":
+        return 'give each its own test, or its own variant="NAME" in the marker'
+    rest = words[2:]
+    if case.observation and (variant := case.observation.settings.variant):
+        rest = [word for word in rest if word != f"--variant={variant}"]
+    return shlex.join([*words[:2], "--save-baseline", "--variant=NAME", *rest])
+
+
 def bisect(case: CaseResult) -> str | None:
     """None unless it regressed between two commits. Uncommitted edits have nothing to bisect."""
     good, bad = _good_commit(case), case.observation and case.observation.commit
@@ -46,6 +67,8 @@ def for_failure(case: CaseResult, record_command: str) -> list[tuple[str, str]]:
     if case.error or case.comparison is None:
         search = f"git bisect start HEAD GOOD && git bisect run {alone(case)}"
         return [*found, ("Bisect", search)]
+    if has_other_arguments(case):  # No commit is to blame.
+        return [*found, ("Accept", record_command)]
     if case.verdict == "machine-slower":
         found.append(("Check the machine", "hwbench health"))
     good = _good_commit(case) or "GOOD"

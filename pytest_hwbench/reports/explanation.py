@@ -168,6 +168,9 @@ def next_steps(
     if doubtful and case.outcome == "failed" and fails(comparison.judgement, case.policy):
         yield "fails", _why_it_fails(case, case.policy)
     match case.verdict:
+        case "work-changed" if commands.has_other_arguments(case):
+            yield "to keep a baseline for each", commands.as_variant(case)
+            yield "to replace the baseline", record_command
         case "regressed" | "work-changed" if not case.policy.waived:
             if command := commands.bisect(case):
                 yield "to find the commit", command

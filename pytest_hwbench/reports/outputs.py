@@ -15,6 +15,7 @@ from pytest_hwbench.records.files import (
     write_text,
 )
 from pytest_hwbench.records.results import Results
+from pytest_hwbench.redaction import redact
 
 Outputs = Mapping[str, Path]
 """Each file's path, by its kind: `results`, `markdown` or `html`."""
@@ -69,4 +70,4 @@ def write(outputs: Outputs, results: Results) -> list[str]:
 def write_failure(outputs: Outputs, cause: str) -> None:
     """Write the outputs of a run that failed before it could measure anything."""
     now = datetime.now(UTC).replace(microsecond=0)
-    write(outputs, Results(format=FORMAT, created_at=now, errors=[cause], cases=[]))
+    write(outputs, Results(format=FORMAT, created_at=now, errors=[redact(cause)], cases=[]))

@@ -55,7 +55,10 @@ def judge_counts(reference: Count, candidate: Count, policy: Policy) -> Judgemen
 def compare(
     reference: Count, candidate: Count, policy: Policy, method: Method, against: str
 ) -> Comparison:
-    judgement = judge_counts(reference, candidate, policy)
+    if changes := work.argument_changes(reference, candidate, method):
+        judgement = Judgement(verdict="work-changed", findings=changes)
+    else:
+        judgement = judge_counts(reference, candidate, policy)
     return Comparison(
         method=method, against=against, judgement=judgement, reference_count=reference
     )

@@ -17,6 +17,8 @@ _WARNED = ("machine-slower", "inconclusive", "no-baseline")
 def judge(
     reference: Measurement, candidate: Measurement, method: Method, policy: Policy
 ) -> Judgement:
+    if changes := work.argument_changes(reference, candidate, method):
+        return Judgement(verdict="work-changed", findings=changes)
     reference = work.recounted(reference, candidate)
     if changes := work.work_changes(reference, candidate):
         return Judgement(verdict="work-changed", findings=changes)

@@ -1,12 +1,14 @@
 """Whether two sides do the same work in a step, so that their speeds compare."""
 
 import math
+import shlex
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
+from pytest_hwbench.records.judgement import Method
 from pytest_hwbench.records.measurement import Launch, Measurement, Observation, Work
 from pytest_hwbench.verdict.interval import FALSE_ALARM_RATE
 
@@ -59,6 +61,21 @@ def declared_changes(
         for name in old
         if old[name] != new[name] and name not in excused
     ]
+
+
+def argument_changes(reference: Observation, candidate: Observation, method: Method) -> list[str]:
+    """Describe how a script's arguments differ from those that its baseline was saved with."""
+    # In a paired run each side's own test gives them, so they are a part of the change under test.
+    if method != "stored":
+        return []
+    before, now = reference.script_arguments, candidate.script_arguments
+    if before is None or now is None or before == now:
+        return []
+
+    def show(words: list[str]) -> str:
+        return f"`{shlex.join(words)}`" if words else "no arguments"
+
+    return [f"the baseline's script ran with {show(before)}, and this one with {show(now)}"]
 
 
 def work_changes(reference: Measurement, candidate: Measurement) -> list[str]:
