@@ -1,9 +1,9 @@
 """Temporary folders that are removed even if their owner is killed."""
 
+import errno
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -13,8 +13,15 @@ from pathlib import Path
 
 from pytest_hwbench.errors import HwbenchError
 
+# An overlay leaves a folder that nobody may read, and a job may leave read-only ones.
+_REMOVAL = 'chmod -R u+rwx -- "$0"; rm -rf -- "$0"'
 # Its input ends when the owner, and every child that was given the lifeline, is gone.
-_JANITOR = "import sys; sys.stdin.read(); import shutil; shutil.rmtree(sys.argv[1], True)"
+_JANITOR = f"read -r line; {_REMOVAL}"
+_LEAST_FREE_BYTES = 2**20
+
+
+class DiskFull(HwbenchError):
+    """There is no room for temporary files."""
 
 
 def lifeline() -> int:
@@ -30,7 +37,8 @@ def scratch_folder(prefix: str = "hwbench-", parent: Path | None = None) -> Iter
             parent = parent or Path(tempfile.gettempdir())
             folder = parent.resolve() / f"{prefix}{uuid.uuid4().hex[:10]}"
             janitor = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _JANITOR, folder],
+                ["/bin/sh", "-c", _JANITOR, folder],
+                env={"PATH": os.defpath},
                 stdin=_pipe()[0],
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -42,8 +50,35 @@ def scratch_folder(prefix: str = "hwbench-", parent: Path | None = None) -> Iter
         except OSError as error:
             place = parent or "a temporary folder"
             raise HwbenchError(f"can't write in {place}: {error.strerror}") from error
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(remove, folder)
         yield folder
+
+
+def remove(folder: Path) -> None:
+    """Remove one of our own folders, whatever a job has made of it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.is_dir() and not folder.is_symlink():
+        command = ["/bin/sh", "-c", _REMOVAL, str(folder)]
+        subprocess.run(command, env={"PATH": os.defpath}, stderr=subprocess.DEVNULL)
+
+
+def check_room(folder: Path, failure: str = "") -> None:
+    """Raise if a temporary folder's disk is full, or the words of a `failure` say that one was."""
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES or any(x in failure for x in signs):
+        raise DiskFull(
+            f"the disk is full: a launch's files are kept in {folder.parent}, and there is no "
+            "space left for them. Free some, or set TMPDIR to a folder on a larger disk"
+        )
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        check_room(folder, str(error))
+        raise HwbenchError(f"can't prepare a launch's files in {folder}: {error}") from error
 
 
 @cache

@@ -1,5 +1,6 @@
 """Paired runs of a case between two commits, for `hwbench bisect`."""
 
+import argparse
 import os
 import sys
 from collections.abc import Iterator
@@ -60,18 +61,19 @@ class CommitPairs:
     @contextmanager
     def _checkout(self, commit: str) -> Iterator[tuple[Interpreter, list[str]]]:
         """The interpreter and the arguments for a pytest among a commit's files."""
-        with Checkout.of(git.Revision(self._tree, commit)) as checkout, checkout.kept_apart():
-            checkout.furnish()
+        revision, words = git.Revision(self._tree, commit), list(self._arguments)
+        with Checkout.of(revision, _shared_folders(words)) as checkout, checkout.kept_apart():
             interpreter = checkout.interpreter(Path.cwd(), os.environ, sys.path)
-
-            def argument(word: str) -> str:
-                """A path in the user's tree would run the user's file, and not the commit's."""
-                path, mark, rest = word.partition("::")
-                follows = path.startswith("/") and checkout.moved(path).exists()
-                return f"{checkout.moved(path)}{mark}{rest}" if follows else word
-
-            start, words = Path(interpreter.cwd), list(map(argument, self._arguments))
+            start = checkout.moved(Path.cwd())
             has_path = any(os.path.exists(start / word.partition("::")[0]) for word in words)  # noqa: PTH110 - Path.exists can raise
             if not has_path and (start / "benchmarks").is_dir():
                 words.insert(0, "benchmarks")
             yield interpreter, words
+
+
+def _shared_folders(words: list[str]) -> list[Path]:
+    """The folders that pytest's arguments name for all commits alike."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--hw-data", "--hw-writable", dest="paths", action="append", nargs="?")
+    paths = parser.parse_known_args(words)[0].paths or []
+    return [Path(path).expanduser() for path in paths if path]

@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -20,10 +22,13 @@ from pytest_hwbench.hardware.leases import lock_folder
 from pytest_hwbench.hardware.machine import Machine
 from pytest_hwbench.hardware.readings import Reading
 from pytest_hwbench.hardware.telemetry import Monitor
+from pytest_hwbench.launch.protection import protection
+from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.plugin import inventory
 from pytest_hwbench.records.measurement import POWER_CAP
 from pytest_hwbench.registry.devices import drivers
 from pytest_hwbench.reports.wording import plural
+from pytest_hwbench.workspace import landlock
 
 _LIBRARIES = ("torchvision", "transformers", "datasets", "deepspeed", "torch-xla", "torch-neuronx")
 _TORCH_TIMEOUT_SECONDS = 300
@@ -42,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     paths = arguments.paths or (["benchmarks"] if Path("benchmarks").is_dir() else [])
     sections = {
         "Host": _host(machine),
+        "Private files": _private_files(),
         "Accelerators": _accelerators(machine),
         "Software": _software(machine),
         **({"Cases": _cases(paths)} if paths else {}),
@@ -71,6 +77,32 @@ def _host(machine: Machine) -> Iterator[Finding]:
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         cure = "set HWBENCH_LOCK_DIR to a folder that all users of this host can write"
         yield "PROBLEM", f"devices can't be locked in {lock_folder()}; {cure}"
+
+
+def _private_files() -> Iterator[Finding]:
+    temporary = tempfile.gettempdir()
+    try:
+        found = protection(Interpreter.here().project)
+    except HwbenchError as error:
+        yield "PROBLEM", str(error)
+        return
+    lack = f"overlays don't work here ({found.why_no_overlay})"
+    if found.method == "overlay":
+        yield "found", "overlays: a launch can write by any path, and your files stay as they are"
+    elif found.method == "landlock":
+        yield "found", f"Landlock and a mirror of the project, since {lack}"
+        yield (
+            "found",
+            "relative writes are private, and others fail unless --hw-writable names them",
+        )
+        if landlock.version() < landlock.TRUNCATION_VERSION:
+            yield "warning", "before Linux 6.2, Landlock can't stop a job from truncating a file"
+    else:
+        cure = "allow user namespaces, or use Linux 5.13 or later with Landlock turned on"
+        yield "warning", f"no protection: {lack}, nor Landlock; {cure}"
+        yield "warning", "a script is not run until --hw-writable says where it may write"
+    free = shutil.disk_usage(temporary).free / 2**30
+    yield "found", f"what a launch writes is kept in {temporary}, which has {free:,.1f} GiB free"
 
 
 def _accelerators(machine: Machine) -> Iterator[Finding]:

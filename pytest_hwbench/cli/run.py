@@ -1,6 +1,7 @@
 """Benchmark an unmodified training script."""
 
 import argparse
+import hashlib
 import io
 import json
 import os
@@ -10,6 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from pytest_hwbench import values
+from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.launch_command import Command, parse_command, start_of_command
 from pytest_hwbench.errors import HwbenchError
@@ -89,7 +91,12 @@ def run(arguments: argparse.Namespace) -> int:
     _discard_outputs(arguments.pytest_arguments)
     os.environ.update(arguments.launch.variables)
     sys.stdout.flush()
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", *pytest_words(arguments)])
+    # pytest would leave its cache in the project.
+    project = hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
+    words = [f"-ocache_dir={cache_folder() / 'runs' / project}", *pytest_words(arguments)]
+    if not any(word.startswith("--benchmark-") for word in arguments.pytest_arguments):
+        words.append("-pno:benchmark")  # It makes a folder there, and rewrites git's index.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", *words])
 
 
 def pytest_words(arguments: argparse.Namespace) -> list[str]:

@@ -57,6 +57,4 @@ def call_of(
     with described(interpreter, words, case_id.partition("::")[2], label or "the test") as found:
         if found is None:
             raise HwbenchError("no such case was collected")
-        side = found.side(interpreter, label)
-        request = found.request or Request(id=case_id, side=side)
-        yield replace(request, side=side), found.hosts
+        yield replace(found.request, side=found.side(interpreter, label)), found.hosts

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
 
 from pytest_hwbench.engine.diagnosis import Profiler, Wanted, with_hunks
 from pytest_hwbench.engine.jobs import WatchedJobs
@@ -99,8 +98,7 @@ class CaseRun:
         self._show("profiling")
         request, key = self._request, self.measured[0].key
         folder = request.traces or (request.regression_traces if wanted.regressed else None)
-        can_sample = [bool(each.ready.start_up) for each in self._history[0]]
-        profiler = Profiler(self._rounds, self._jobs, self._context.allocation.hosts, can_sample)
+        profiler = Profiler(self._rounds, self._jobs, self._context.allocation.hosts)
         stem = folder and folder / file_name(key.id, *key.conditions)
         self.measured, traces = profiler.run(self.measured, wanted, stem)
         if self._compare:
@@ -110,7 +108,7 @@ class CaseRun:
 
     def _update(self) -> Comparison | None:
         by_side = zip(self._rounds.sides, zip(*self._history, strict=True), strict=True)
-        measured = [self._context.measurement(x.job, self._devices, found) for x, found in by_side]
+        measured = [self._context.measurement(x, self._devices, found) for x, found in by_side]
         measured = [
             side.model_copy(update={"shared_launches": [x[index].launch for x in self._shared]})
             for index, side in enumerate(measured)
@@ -185,13 +183,8 @@ class CaseRun:
                 raise HwbenchError(f"its marker names an {unknown('metric', name, found)}")
 
     def _watch(self, baseline: Measurement | None, deadline: Deadline) -> None:
-        # The workers of an older ref's own plugin can't be watched.
-        pairs = zip(self._rounds.sides, self._history[0], strict=True)
-        sides = [side for side, _ in takewhile(lambda pair: pair[1].ready.start_up, pairs)]
-        if not sides:
-            return
         watcher = Watcher(
-            sides,
+            self._rounds.sides,
             self._host,
             timeout=self._request.timeout,
             apart=self._rounds.apart,

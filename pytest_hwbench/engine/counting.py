@@ -104,7 +104,8 @@ class Counting:
             samples = work.samples_per_step * case.data_parallel_size
             work = work.model_copy(update={"samples_per_step": samples})
         return Count(
-            **dict(self._context.observation(side.job, [], runner.ready, work, turn.threads)),
+            **dict(self._context.observation(side, [], runner.ready, work, turn.threads)),
+            held_back=sorted(runner.held_back),
             task=runner.facts.task,
             simulated=side.job.simulated,
             steps=steps,

@@ -52,7 +52,6 @@ class Profiler:
     rounds: Rounds
     jobs: WatchedJobs | None
     hosts: Sequence[str]
-    can_sample: Sequence[bool]
 
     def run(
         self, measured: list[Measurement], wanted: Wanted, traces: Path | None
@@ -78,7 +77,6 @@ class Profiler:
                     self.hosts,
                     trace,
                     first_step=wanted.first_step,
-                    can_sample=self.can_sample[index],
                 )
                 files += [f"{trace}.rank{profile.slowest_rank}.json.gz"] * bool(trace)
         except (HwbenchError, OSError) as error:
@@ -89,10 +87,10 @@ class Profiler:
 
 def with_hunks(comparison: Comparison, sides: Sequence[Side]) -> Comparison:
     """Give each named line the part of the diff that touches it, if the other side is a ref."""
-    moved = [side.interpreter.moved for side in sides]
-    if len(sides) < 2 or moved[1] is None:
+    if len(sides) < 2 or sides[1].interpreter.ref is None:
         return comparison
-    old, new = Path(moved[1][1]), Path(moved[0][1] if moved[0] else moved[1][0])
+    ours = sides[0].interpreter
+    old, new = sides[1].interpreter.ref.export, ours.ref.export if ours.ref else ours.project
     culprits = [
         x.model_copy(update={"diff": hunk(old, new, [x.source, *x.callers])})
         for x in comparison.judgement.culprits

@@ -1,9 +1,7 @@
 """Watching a case's whole job, as often as its verdict needs."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 
-from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.watching import Extent, WatchedLaunch, Watcher
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import Comparison
@@ -19,13 +17,11 @@ class WatchedJobs:
         self._extent = Extent(seconds)
         self._model = baseline.watches[0] if baseline and baseline.watches else None
         self._rounds: list[list[Watch]] = []
-        self._error: str | None = None
 
     def added_to(self, measured: list[Measurement]) -> list[Measurement]:
-        found = list(zip(*self._rounds, strict=True))
         return [
-            side.model_copy(update={"watches": list(watches or ()), "watch_error": self._error})
-            for side, watches in zip_longest(measured, found)
+            side.model_copy(update={"watches": [watches[index] for watches in self._rounds]})
+            for index, side in enumerate(measured)
         ]
 
     def watch(
@@ -34,11 +30,7 @@ class WatchedJobs:
         """Watch `least` times, and then until the comparison is settled."""
         while has_time() or not self._rounds:
             extent = self._extent.like(self._model) if self._model else self._extent
-            try:
-                self._rounds.append([watch for watch, _ in self._watcher.watch(extent)])
-            except HwbenchError as error:  # The timed launches did start, and their results stand.
-                self._error = str(error)
-                return
+            self._rounds.append([watch for watch, _ in self._watcher.watch(extent)])
             self._model = max(self._rounds[0], key=lambda watch: watch.steps)
             comparison = compare()
             ours = [watches[0] for watches in self._rounds]

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import validate_call
 from pydantic_core import to_jsonable_python
 
-from pytest_hwbench import debug
+from pytest_hwbench import debug, redaction
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
@@ -28,7 +28,7 @@ from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn, free_port
 
-VERSION = 4
+VERSION = 5
 """Of the requests and answers below."""
 
 PREFIX = b"hwbench-agent: "
@@ -68,6 +68,7 @@ class Fault:
     crowded: bool = False
     died: bool = False
     lost: bool = False
+    of_files: bool = False
     stalled_seconds: float | None = None
 
 
@@ -148,6 +149,7 @@ class Agent:
 
 
 def _side(side: Side) -> Side:
+    redaction.learn(side.interpreter.environ, side.job.arguments, side.job.script_arguments)
     # A name that the launcher does not set here, such as an interface's, still comes from pytest.
     own = {k: v for k, v in os.environ.items() if k.startswith(_NODE_VARIABLES)}
     return replace(
@@ -183,6 +185,7 @@ def main() -> None:
                     absent=isinstance(error, AbsentHardware),
                     crowded=isinstance(error, WorkerError) and error.crowded,
                     died=isinstance(error, WorkerError) and error.died,
+                    of_files=isinstance(error, WorkerError) and error.of_files,
                     stalled_seconds=getattr(error, "stalled_seconds", None),
                 )
                 reply = Reply(error=fault)

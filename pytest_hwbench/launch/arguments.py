@@ -6,24 +6,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.redaction import redact_command
 
-_folders: dict[str, Path | None] = {}
 
-
-def set_folders(*, project: Path, pytest_temp: Path | None) -> None:
-    """Say where this run's own folders are. Only pytest knows."""
-    # pytest's root may be a folder inside the clone, such as benchmarks/.
-    clones = (folder for folder in [project, *project.parents] if (folder / ".git").exists())
-    _folders.update(project=next(clones, project), tmp=pytest_temp)
-
-
-def recorded_arguments(words: Sequence[str]) -> list[str]:
+def recorded_arguments(words: Sequence[str], interpreter: Interpreter) -> list[str]:
     """For example, `--data={project}/data --out={tmp}/test_train/out --token=SECRET`."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 - a container's user may have none
+    folders = [("home", home), ("project", interpreter.project)]
+    folders += [("tmp", Path(folder)) for folder in interpreter.temporary]
     names = {}
-    for name, folder in {"home": home, **_folders}.items():
-        if folder and folder != folder.parent:
+    for name, folder in folders:
+        if folder != folder.parent:
             for spelling in (folder, folder.resolve()):
                 names[re.escape(str(spelling))] = name
     names[re.escape(tempfile.gettempdir()) + "/tmp[a-z0-9_]{8}"] = "tempfile"

@@ -82,7 +82,12 @@ def borrow(revision: Revision, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     _init(target, run(source, "rev-parse", "--show-object-format"))
     common = source / run(source, "rev-parse", "--git-common-dir")
-    (target / ".git/objects/info/alternates").write_bytes(bytes(common / "objects") + b"\n")
+    # In an overlay, this list hides the tree's own.
+    listed = common / "objects/info/alternates"
+    further = listed.read_bytes() if listed.exists() else b""
+    (target / ".git/objects/info/alternates").write_bytes(
+        bytes(common / "objects") + b"\n" + further
+    )
     for name in ("shallow", "info/exclude"):
         if (common / name).exists():
             (target / ".git" / name).parent.mkdir(exist_ok=True)

@@ -9,6 +9,7 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.launch.arguments import recorded_arguments
 from pytest_hwbench.launch.host import Allocation
 from pytest_hwbench.launch.rounds import LaunchResult
+from pytest_hwbench.launch.side import Side
 from pytest_hwbench.records.measurement import (
     Environment,
     Hardware,
@@ -18,7 +19,7 @@ from pytest_hwbench.records.measurement import (
     Settings,
     Work,
 )
-from pytest_hwbench.worker.protocol import Job, Ready
+from pytest_hwbench.worker.protocol import Ready
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +49,9 @@ class RunContext:
         )
 
     def observation(
-        self, job: Job, devices: list[str], ready: Ready, work: Work, threads: int
+        self, side: Side, devices: list[str], ready: Ready, work: Work, threads: int
     ) -> Observation:
-        case, allocation, words = job.case, self.allocation, job.script_arguments
+        case, allocation, words = side.job.case, self.allocation, side.job.script_arguments
         return Observation(
             key=self.key(case).model_copy(update={"ignores": tuple(ready.ignores)}),
             settings=Settings(**{name: getattr(case, name) for name in Settings.model_fields}),
@@ -66,19 +67,20 @@ class RunContext:
                 variables=ready.variables,
             ),
             work=work,
-            script_arguments=None if words is None else recorded_arguments(words),
+            script_arguments=None if words is None else recorded_arguments(words, side.interpreter),
         )
 
     def measurement(
-        self, job: Job, devices: list[str], samples: Sequence[LaunchResult]
+        self, side: Side, devices: list[str], samples: Sequence[LaunchResult]
     ) -> Measurement:
-        case, allocation, first = job.case, self.allocation, samples[0]
+        case, allocation, first = side.job.case, self.allocation, samples[0]
         return Measurement(
-            **dict(self.observation(job, devices, first.ready, first.work, first.threads)),
+            **dict(self.observation(side, devices, first.ready, first.work, first.threads)),
             peak_flops=allocation.peak_flops and allocation.peak_flops * case.world_size,
-            epochs=job.epochs,
+            epochs=side.job.epochs,
             price_per_hour=self.price and self.price * case.world_size,
             oversubscribed=allocation.oversubscribed,
+            held_back=sorted({address for sample in samples for address in sample.held_back}),
             launches=[sample.launch for sample in samples],
             recorded={name: x for sample in samples for name, x in sample.recorded.items()},
             **vars(first.ready.facts),

@@ -144,7 +144,12 @@ def ask(
             message += f"\nno word yet from {', '.join(each.host for each in silent)}"
         if error.absent:
             raise AbsentHardware(message)
-        raise WorkerError(message, crowded=error.crowded, stalled_seconds=error.stalled_seconds)
+        raise WorkerError(
+            message,
+            crowded=error.crowded,
+            stalled_seconds=error.stalled_seconds,
+            of_files=error.of_files,
+        )
     return [_result_of(name).validate_python(answers[node].value) for node in requests]
 
 

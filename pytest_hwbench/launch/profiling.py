@@ -25,15 +25,14 @@ def profile_steps(
     trace: str | None,
     *,
     first_step: int | None,
-    can_sample: bool,
 ) -> Profile:
     """Profile operators, then tie them to lines, then sample stacks, in a turn each.
 
     `first_step` is a place among a watched job's steps. Without it, this follows the warm-up.
     """
-    # A script gets further here than in a timed launch, so it needs its own copy of the project.
-    watched = can_sample and side.job.script_arguments is not None
-    job = replace(side.job, epochs=None, sampled=can_sample, watched=watched)
+    # A script gets further here than in a timed launch, and may come to its end.
+    watched = side.job.script_arguments is not None
+    job = replace(side.job, epochs=None, sampled=True, watched=watched)
     with ExitStack() as stack:
         runner = rounds.warmed_up(replace(side, job=job), stack)
         while (ahead := (first_step or 0) - len(runner.steps)) > 0:
@@ -52,17 +51,16 @@ def profile_steps(
         fields = asdict(found[rank])
         launches = fields.pop("kernel_launches")
         with suppress(ScriptEnded):  # A short script may end here, and what was found stands.
-            if can_sample:
-                # A script's turn ends inside the optimizer's profiler range. If that range closed
-                # under the next profiler, torch would write to the last one's freed memory.
-                runner.ask(Order(steps=1))
-                traced = runner.ask(Order(steps=steps, profile=True, origins=True))[rank].profile
-                fields["lines"] = list(map(asdict, traced.lines)) if traced else []
-                report, pace = Order(steps=0, report=True), pacing.Pace.of(job.case.traits)
-                runner.ask(report)
-                with suppress(ScriptEnded):
-                    runner.ask(Order(steps=pace.sampled_steps(runner.step_seconds), sample=True))
-                fields["stacks"] = _stacks(runner.ask(report)[rank].stacks)
+            # A script's turn ends inside the optimizer's profiler range. If that range closed
+            # under the next profiler, torch would write to the last one's freed memory.
+            runner.ask(Order(steps=1))
+            traced = runner.ask(Order(steps=steps, profile=True, origins=True))[rank].profile
+            fields["lines"] = list(map(asdict, traced.lines)) if traced else []
+            report, pace = Order(steps=0, report=True), pacing.Pace.of(job.case.traits)
+            runner.ask(report)
+            with suppress(ScriptEnded):
+                runner.ask(Order(steps=pace.sampled_steps(runner.step_seconds), sample=True))
+            fields["stacks"] = _stacks(runner.ask(report)[rank].stacks)
             if launches is not None:  # Last, since the counter stays in the worker.
                 counts = runner.ask(Order(steps=min(steps, COUNTED_STEPS), count=True))[rank].counts
                 exact = {KERNEL_LAUNCHES: launches, HOST_SYNCS: fields["host_syncs"]}

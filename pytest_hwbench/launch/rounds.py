@@ -30,6 +30,7 @@ class LaunchResult:
     threads: int
     ready: Ready
     recorded: dict[str, RecordedMetric]
+    held_back: set[str]
     can_share: bool
     """Whether its steps could be timed while the other side runs on the same core."""
 
@@ -138,7 +139,8 @@ class Rounds:
             return stack.enter_context(closing(Runner.started(side, self._host, self._timeout)))
         except WorkerError as error:
             lone = side.job.case.world_size == 1 and not side.job.rank_variables
-            if not lone or error.crowded or error.stalled_seconds or self._count > 1:
+            is_explained = error.crowded or error.stalled_seconds or error.of_files
+            if not lone or is_explained or self._count > 1:
                 raise
             self._under_torchrun.add(side.label)
             try:
@@ -214,7 +216,13 @@ class Rounds:
         on_one_core = case.traits.computes_in_caller and case.world_size == runner.threads == 1
         can_share = on_one_core and runner.lone_thread and not self.apart
         return LaunchResult(
-            launch, runner.work, runner.threads, runner.ready, runner.recorded.metrics, can_share
+            launch,
+            runner.work,
+            runner.threads,
+            runner.ready,
+            runner.recorded.metrics,
+            runner.held_back,
+            can_share,
         )
 
 

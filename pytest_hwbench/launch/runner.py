@@ -96,6 +96,7 @@ class Runner:
         self.model_inputs: list[int] = []
         self._model_input_shape: list[int] = []
         self.recorded = RecordedValues()
+        self.held_back: set[str] = set()
         self._side = side
         self._host = host
         self._timeout = timeout
@@ -203,7 +204,9 @@ class Runner:
         if self._side.job.case.static_shapes and len(self.steps) < _COMPILING_STEPS:
             timeout = PREPARATION_TIMEOUT_SECONDS  # XLA doesn't say when it compiles.
         expected = 2 * max(0, order.steps - 1) * self.step_seconds if self.steps else 0
-        return self._workers.take_turn(order, timeout + expected)
+        turns = self._workers.take_turn(order, timeout + expected)
+        self.held_back.update(address for turn in turns for address in turn.held_back)
+        return turns
 
     def prepare_to_wait(self) -> None:
         """Let NCCL's watchdog see the last collective end, or a long pause would time it out."""

@@ -7,13 +7,15 @@ import socket
 import subprocess
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.launch.private_files import PrivateFiles
 from pytest_hwbench.launch.side import Side
-from pytest_hwbench.scratch import lifeline
+from pytest_hwbench.scratch import check_room, lifeline
 from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, TORCH_ONLY, Job
+from pytest_hwbench.workspace.view import Entry
 
 _IMPORT_TIMEOUT_SECONDS = 600
 _EXIT_TIMEOUT_SECONDS = 90
@@ -33,17 +35,25 @@ class ForkServer:
         self.identity = _identity(side)
         self._python = side.interpreter.python
         self._ready = False
+        self._job = side.job
+        interpreter = replace(side.interpreter, environ=_environ(side))
+        self.files = PrivateFiles(replace(side, interpreter=interpreter))
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._start(torch_only=side.job.case.traits.claimed_on_import)
+
+    def _start(self, *, torch_only: bool) -> None:
+        files, factory = self.files, self._job.factory
+        interpreter = files.interpreter
+        store = files.folder / ("torch-only" if torch_only else "server")
+        entry = Entry(view=files.view, folder=str(store), forks_launches=True)
         self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        factory = json.dumps(side.job.factory and asdict(side.job.factory))
-        how = [TORCH_ONLY] if side.job.case.traits.claimed_on_import else []
+        arguments = [str(theirs.fileno()), json.dumps(factory and asdict(files.moved(factory)))]
+        arguments += [TORCH_ONLY] if torch_only else []
         with theirs:
             self._process = subprocess.Popen(
-                side.interpreter.command(
-                    "pytest_hwbench.worker.server", str(theirs.fileno()), factory, *how
-                ),
-                cwd=side.interpreter.cwd,
-                env=_environ(side),
+                interpreter.command("pytest_hwbench.worker.server", *arguments, entry=entry),
+                cwd=interpreter.cwd,
+                env=interpreter.environ,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
@@ -59,20 +69,28 @@ class ForkServer:
         if self._ready:
             return
         self._connection.settimeout(_IMPORT_TIMEOUT_SECONDS)
+        answer = b""
         with suppress(OSError):
-            self._ready = bool(self._connection.recv(16))
+            answer = self._connection.recv(16)
+        if answer == TORCH_ONLY.encode():
+            self._connection.close()
+            self._process.wait()
+            self._start(torch_only=True)
+            self.wait_until_ready()
+            return
+        self._ready = bool(answer)
         if not self._ready:
             self._process.kill()
             self._process.wait()
             self._output.seek(0)
             output = self._output.read().decode(errors="replace").strip()[-4000:]
+            check_room(self.files.folder, output)
             cure = ""
             if output.endswith("No module named 'torch'"):
                 cure = "\nInstall torch there; pytest-hwbench's `torch` extra brings it."
             raise HwbenchError(f"{self._python} could not start a worker:\n{output}{cure}")
 
     def fork(self, job: Job, descriptors: list[int]) -> None:
-        self.wait_until_ready()
         request = job.to_json().encode()
         if len(request) > MAX_JOB_BYTES:
             raise HwbenchError(f"a factory's arguments are limited to {MAX_JOB_BYTES >> 10} KiB")
@@ -92,6 +110,7 @@ class ForkServer:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._output.close()
+        self.files.close()
 
 
 class ServerPool:
@@ -105,7 +124,7 @@ class ServerPool:
         if server and not afresh and server.running and server.identity == _identity(side):
             return server
         if server:
-            server.close()
+            self._servers.pop(side.label).close()
         self._servers[side.label] = ForkServer(side)
         return self._servers[side.label]
 
@@ -115,7 +134,7 @@ class ServerPool:
 
 
 def _identity(side: Side) -> object:
-    return side.interpreter, side.job.factory, _environ(side)
+    return side.interpreter, side.job.factory, side.job.case.data, _environ(side)
 
 
 def _environ(side: Side) -> dict[str, str]:

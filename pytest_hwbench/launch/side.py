@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,31 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.sources import Sources
 from pytest_hwbench.worker import boot
 from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.workspace.view import MIRROR_VARIABLE, Entry, Method, original
 
 # A benchmark file imports pytest, which another interpreter need not have. All are pure Python.
 _PYTEST_PACKAGES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ref:
+    """A commit whose files a side sees in place of the working tree's."""
+
+    project: str
+    """The top of the working tree."""
+    folder: str
+    """Where launch/checkout.py has prepared the commit."""
+    method: Method
+
+    @property
+    def export(self) -> Path:
+        """All the commit's files."""
+        return Path(self.folder, "files")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Interpreter:
-    """Where a side's processes run, and how they find its code."""
+    """Where a side's processes run, how they find its code, and where they may really write."""
 
     python: str
     cwd: str
@@ -30,8 +47,11 @@ class Interpreter:
     path: list[str]
     package_parent: str
     """The folder that holds this side's pytest_hwbench."""
-    moved: list[str] | None = None
-    """The user's tree and the checkout that stands in for it."""
+    ref: Ref | None = None
+    writable: tuple[str, ...] = ()
+    """The paths and the addresses of `--hw-writable`."""
+    temporary: tuple[str, ...] = ()
+    """pytest's temporary folders, in which a test and its launches can exchange files."""
 
     @classmethod
     def here(cls) -> "Interpreter":
@@ -43,14 +63,29 @@ class Interpreter:
             package_parent=str(Path(pytest_hwbench.__file__).parent.parent),
         )
 
-    def command(self, module: str, *arguments: str, pin: bool = True) -> list[str]:
-        """The command that runs a module here. `pin` fixes which pytest_hwbench it imports."""
-        sources = Sources(*map(Path, self.moved)) if self.moved else None
+    @property
+    def project(self) -> Path:
+        """The top of the repository, or else the working folder."""
+        if self.ref:
+            return Path(self.ref.project)
+        start = original(Path(self.cwd), self.environ).resolve()
+        return next((x for x in [start, *start.parents] if (x / ".git").exists()), start)
+
+    def command(self, module: str, *arguments: str, entry: Entry | None = None) -> list[str]:
+        """The command that runs a module here, in a view if it has an `entry`."""
+        project, mirror = self.project, self.environ.get(MIRROR_VARIABLE)
+        sources = Sources(project, self.ref.export) if self.ref else None
+        moved = None
+        if entry and (mirror or self.ref):
+            moved = [str(project), f"{mirror or ''}{project}"]
+        is_worker = entry is not None and entry.forks_launches
         imports = {
+            "entry": entry and asdict(entry),
             "path": self.path,
-            "pinned": {"pytest_hwbench": self.package_parent} if pin else {},
+            # A pytest imports whichever plugin its environment and its files give it.
+            "pinned": {"pytest_hwbench": self.package_parent} if is_worker else {},
             "borrowed": _folders(_PYTEST_PACKAGES),
-            "moved": self.moved,
+            "moved": moved,
             "copied": sources.copied() if sources else {},
             "renamed": sources.renamed() if sources else {},
         }

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean, median
 
 from pytest_hwbench.errors import HwbenchError
@@ -23,6 +24,7 @@ from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, WorkerErr
 from pytest_hwbench.records.profile import Recompilation
 from pytest_hwbench.records.watch import SETTLING_STEPS, Watch
 from pytest_hwbench.worker.protocol import Order, StackTime, Turn
+from pytest_hwbench.workspace.places import Places
 
 MAX_STEPS = 50_000
 _LEAST_TURN_SECONDS = 0.1
@@ -89,7 +91,8 @@ class WatchedLaunch:
         try:
             self._take(count, PREPARATION_TIMEOUT_SECONDS if compiles else self._timeout)
         except HwbenchError as error:
-            if isinstance(error, WorkerError) and error.crowded and not self._alone:
+            is_crowded = isinstance(error, WorkerError) and error.crowded and not self._alone
+            if is_crowded or (isinstance(error, WorkerError) and error.of_files):
                 raise
             self._error = error
             self.close()
@@ -133,7 +136,7 @@ class WatchedLaunch:
             evaluations=evaluations,
             checkpoints=max(turn.checkpoints for turn in self._last),
             recompilations=self._recompilations[:KEPT_RECOMPILATIONS],
-            shared_files=sorted({file for turn in self._last for file in turn.shared_files}),
+            held_back=sorted({address for turn in self._last for address in turn.held_back}),
             error=str(error) if error else None,
             stalled_seconds=error.stalled_seconds if isinstance(error, WorkerError) else None,
             probes={name: rounded(seconds) for name, seconds in probes.items()},
@@ -175,6 +178,14 @@ class Watcher:
         self._count = 0
 
     def watch(self, extent: Extent, *, sampled: bool = False) -> list[tuple[Watch, WatchedLaunch]]:
+        """Run each job once. A download stays, so a run that made one is taken again without it."""
+        interpreter = self._sides[0].interpreter
+        places = Places(interpreter.environ, Path(interpreter.cwd))
+        before = places.state_of_downloads()
+        found = self._watch(extent, sampled)
+        return found if places.state_of_downloads() == before else self._watch(extent, sampled)
+
+    def _watch(self, extent: Extent, sampled: bool) -> list[tuple[Watch, WatchedLaunch]]:
         direction = -1 if self._count % 2 else 1  # Neither side always starts first.
         self._count += 1
         sides, found = self._sides[::direction], []

@@ -3,11 +3,14 @@
 import json
 import os
 import selectors
+import shutil
 import signal
 import socket
 import time
 from collections import Counter, deque
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -15,6 +18,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pytest_hwbench.debug import log
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.servers import ForkServer
+from pytest_hwbench.scratch import DiskFull, check_room
 from pytest_hwbench.worker import processes
 from pytest_hwbench.worker.protocol import (
     Alive,
@@ -28,11 +32,13 @@ from pytest_hwbench.worker.protocol import (
     Started,
     Turn,
 )
+from pytest_hwbench.workspace import denials
 
 PREPARATION_TIMEOUT_SECONDS = 3600
 """The longest wait for a compilation, or for real data to be fetched and prepared."""
 
 _OUTPUT_BYTES = 6000
+_TRACE = "hwbench-trace"
 _SHOWN_STACKS = 8
 _SHOWN_FRAMES = 8
 _GIVE_UP, _OUTPUT, _KEEPER = -3, -2, -1
@@ -53,6 +59,7 @@ class WorkerError(HwbenchError):
         died: bool = False,
         stalled_seconds: float | None = None,
         script_steps: int | None = None,
+        of_files: bool = False,
     ) -> None:
         super().__init__(message)
         self.crowded = crowded
@@ -62,6 +69,8 @@ class WorkerError(HwbenchError):
         """If it hung, how long it was waited for."""
         self.script_steps = script_steps
         """If a script ended too early, how many steps it had."""
+        self.of_files = of_files
+        """Whether its private files were the cause, and not the job: a full disk, or a refusal."""
 
 
 class Workers:
@@ -74,7 +83,10 @@ class Workers:
         self.windows: list[tuple[float, float]] = []
         """When each turn began and ended."""
         self._name = name
-        self._job = job
+        server.wait_until_ready()  # Its imports read the files that a launch makes anew.
+        self._files = ExitStack()
+        self._job = job = self._files.enter_context(server.files.launch(job))
+        self._trace: str | None = None
         self._world_size = job.local_ranks
         self._first_rank = job.node * self._world_size
         self._sent_at = time.monotonic()
@@ -105,6 +117,7 @@ class Workers:
             server.fork(job, descriptors)
         except BaseException:
             self._close_streams()
+            self._files.close()
             raise
         finally:
             for descriptor in descriptors:
@@ -145,6 +158,9 @@ class Workers:
 
     def send(self, order: Order) -> None:
         processes.send(self._paused, signal.SIGCONT)
+        self._trace = order.trace
+        if order.trace:  # A rank's write to the real place would be private.
+            order = replace(order, trace=f"{self._job.folder}/{_TRACE}")
         self._sent_at, text = time.monotonic(), order.to_json()
         log.debug("tells %s: %s", self._name, text)
         for rank in self._ranks:
@@ -157,9 +173,29 @@ class Workers:
             if self._give_up is not None:
                 self._selector.register(self._give_up, selectors.EVENT_READ, (_GIVE_UP, None))
                 stack.callback(self._selector.unregister, self._give_up)
-            self._wait(timeout)
+            try:
+                self._wait(timeout)
+            except WorkerError as error:
+                self._blame_files(error)
+                raise
         self.windows.append((self._sent_at, time.monotonic()))
+        self._check_room()  # A job may go on after a write has failed, and be faster for it.
+        for file in Path(self._job.folder).glob(f"{_TRACE}.*") if self._trace else ():
+            shutil.move(file, f"{self._trace}{file.name.removeprefix(_TRACE)}")
         return [replies.popleft() for replies in self._replies]
+
+    def _check_room(self, failure: str = "") -> None:
+        try:
+            check_room(Path(self._job.folder).parent, failure)
+        except DiskFull as error:
+            raise WorkerError(f"{error}\n{failure}".strip(), of_files=True) from None
+
+    def _blame_files(self, error: WorkerError) -> None:
+        if error.of_files:
+            return
+        self._check_room(str(error))
+        if self._job.view and (hint := denials.hint(str(error), self._job.view)):
+            error.args, error.of_files = (f"{error}\n{hint}",), True
 
     def _wait(self, timeout: float) -> None:
         self._alive = True
@@ -191,6 +227,7 @@ class Workers:
             processes.send([self._tree.root], signal.SIGKILL)
         processes.remove_leftovers(self._pids.values())  # Those that crashed were not in the tree.
         self._close_streams()
+        self._files.close()
 
     def _close_streams(self) -> None:
         for key in list(self._selector.get_map().values()):
@@ -279,6 +316,7 @@ class Workers:
             with_output(message, self.last_output()),
             crowded=error.crowded,
             script_steps=error.script_steps,
+            of_files=error.refused,
         )
 
     def _hang(self, timeout: float) -> WorkerError:

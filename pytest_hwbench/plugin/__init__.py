@@ -3,6 +3,7 @@
 Every pytest run loads this, so it imports the rest only once there is a benchmark to run.
 """
 
+import sys
 import time
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
@@ -38,6 +39,8 @@ def pytest_load_initial_conftests(
     redaction.learn(list(args))  # Now with the ini file's `addopts`.
     early_config.stash[configuration.INSTALLED_OPTIONS] = configuration.known_options(early_config)
     early_failure.discard_outputs(early_config)
+    if any(word.startswith("--hw-script=") for word in args):
+        sys.dont_write_bytecode = True  # A conftest file's would be left in the project.
     yield
     try:
         configuration.check_flags(early_config, args)

@@ -25,6 +25,7 @@ from pytest_hwbench.verdict.strictness import loosened
 _RUN_ONLY_FLAGS = (
     *("--compare-python", "--hw-time-limit", "--baseline-dir", "--hw-data", "--hw-traces"),
     *("--hw-debug-log", "--hw-json", "--hw-markdown", "--hw-html", "--benchmark-json"),
+    "--hw-writable",
 )
 
 
@@ -106,8 +107,8 @@ def _their_inventory(run: FinishedRun) -> Inventory:
     arguments = [
         *(word for word in _for_collecting(words) if word not in paths),
         # Whole files, since pytest refuses the name of a test that the ref lacks.
-        *dict.fromkeys(map(str, present.values())),
-        f"--rootdir={root}",
+        *dict.fromkeys(os.path.normpath(start / word.partition("::")[0]) for word in present),
+        f"--rootdir={run.options.root}",
         "--hw-data=synthetic",  # A checkout may lack the folder, and no case's id depends on it.
         *serial_flags(config),
     ]

@@ -13,8 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hwbench.names import CHECKOUT_VARIABLE
-
 
 def name_in_file(item: pytest.Item) -> str:
     """A node id without its file, and without what xdist may add to it."""
@@ -94,9 +92,8 @@ class CaseIds:
 
     @cached_property
     def _top(self) -> re.Pattern[str]:
-        checkout = os.environ.get(CHECKOUT_VARIABLE)
         folders = [self._root, *self._root.parents[:-1]]
-        tops = (x for x in folders if str(x) == checkout or os.path.lexists(x / ".git"))
+        tops = (x for x in folders if os.path.lexists(x / ".git"))
         top = next(tops, self._root)
         spellings = sorted({_escaped(str(x)) for x in (top, top.resolve())}, key=len, reverse=True)
         names = "|".join(map(re.escape, spellings))

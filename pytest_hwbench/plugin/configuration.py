@@ -114,7 +114,7 @@ def read_options(config: pytest.Config) -> Options:
             if value == "" or (isinstance(value, list) and "" in value[-1:]):
                 raise HwbenchError("the value is empty")
             if isinstance(value, list):
-                found[spec.name] = tuple(map(parse, value))
+                found[spec.name] = tuple(_anchored(spec.name, parse(x), base) for x in value)
             else:
                 found[spec.name] = value is True or _anchored(spec.name, parse(value), base)
         except HwbenchError as error:
@@ -146,6 +146,8 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
         if not folder.is_dir():
             raise HwbenchError(f"{value!r} is not synthetic, hub or a folder")
         return os.path.normpath(folder)
+    if name == "writable":
+        return _writable(value, base)
     if name == "compare_python":
         # Not resolved: a virtual environment's interpreter is a link to one outside it.
         found = shutil.which(base / Path(value).expanduser() if "/" in value else value)
@@ -153,6 +155,22 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
             raise HwbenchError(f"{value!r} is not a program that can be run")
         return str(found)
     return value
+
+
+def _writable(value: str, base: Path) -> str:
+    from pytest_hwbench.workspace import uploads
+    from pytest_hwbench.workspace.view import original
+
+    if "://" in value:
+        try:
+            return uploads.check_address(value)
+        except ValueError as error:
+            raise HwbenchError(str(error)) from None
+    # A ref's pytest may be working in a mirror, and means the same place as ours.
+    path = original(Path(os.path.normpath(base / Path(value).expanduser()))).resolve()
+    if path.suffix and not path.exists():
+        raise HwbenchError(f"{path} does not exist: create it, or name the folder that it goes in")
+    return str(path)
 
 
 def _check_modes(options: Options) -> None:

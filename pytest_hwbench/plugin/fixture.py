@@ -15,7 +15,6 @@ from pytest_hwbench.case import Result
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.arguments import set_folders
 from pytest_hwbench.launch.side import locate
 from pytest_hwbench.layout import Layout
 from pytest_hwbench.plugin.case_ids import name_in_file
@@ -32,7 +31,7 @@ from pytest_hwbench.worker.protocol import Factory
 
 _CONDITIONS = (
     *("hw_scale", "hw_data", "hw_weights", "hw_batch_size", "hw_threads", "hw_watch", "hw_steps"),
-    *("hw_hosts", "hw_launcher", "hw_simulate", "hw_threshold", "baseline_dir"),
+    *("hw_hosts", "hw_launcher", "hw_simulate", "hw_threshold", "baseline_dir", "hw_writable"),
 )
 """The options that a command for one case repeats."""
 
@@ -97,9 +96,6 @@ class Hwbench:
 
     def _run(self, make_request: Callable[[], Request]) -> CaseResult:
         requests, hosts = self._requests, self._machines.hosts
-        # pytest's public way to ask for this folder would also make it.
-        temp = getattr(self._item.config, "_tmp_path_factory", None)
-        set_folders(project=self._options.root, pytest_temp=temp and temp._basetemp)
         try:
             request = make_request()
             if self._options.describe_to:

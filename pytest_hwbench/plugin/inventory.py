@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -22,9 +23,9 @@ _MUTING_MARKS = ("skip", "skipif", "xfail")
 
 
 class ListedCase(BaseModel):
-    """A selected case. A ref's own, older plugin leaves out the fields with defaults."""
+    """A selected case."""
 
-    id: str = ""
+    id: str
     """Its id in the results."""
     rules: dict[str, Any]
     device: str
@@ -32,7 +33,7 @@ class ListedCase(BaseModel):
     absent: str | None
     """Why it can't run here."""
     due: bool
-    muting: list[str] = []
+    muting: list[str]
     """Its marks that can skip it or excuse its failure."""
 
 
@@ -69,7 +70,9 @@ def take(
 
 def collect(interpreter: Interpreter, arguments: Sequence[str]) -> Inventory:
     """Have a second pytest collect its cases."""
-    with scratch_folder() as scratch:
+    with scratch_folder(
+        parent=Path(interpreter.ref.folder) if interpreter.ref else None
+    ) as scratch:
         path = scratch / "inventory.json"
         flags = ["--collect-only", "-q", f"--hw-inventory-to={path}"]
         with started(interpreter, [*arguments, *flags]) as run:

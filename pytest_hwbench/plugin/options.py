@@ -22,6 +22,7 @@ GROUPS = {
     "what is compared with": "compare_python baseline_dir baseline_ref",
     "how long to measure": "watch budget total_budget time_limit timeout launches steps epochs "
     "whole_launches shard",
+    "side effects": "writable",
     "workloads": "scale data weights batch_size precompile price",
     "machines": "threads oversubscribe hosts launcher simulate cards",
     "diagnosis": "traces no_diagnosis debug_log",
@@ -173,6 +174,12 @@ class Options:
     debug_log: Path | None = _option(
         "--hw-debug-log", "PATH", "log every process that is started, and every message", Path
     )
+    writable: tuple[str, ...] = _option(
+        "--hw-writable",
+        "PATH",
+        "make a launch's writes under a path, or its uploads to an address, real; can repeat",
+        default=(),
+    )
     price: float | None = _option(
         "--hw-price",
         "DOLLARS",
@@ -248,7 +255,6 @@ class Options:
     # For the `hwbench` commands, and for the second pytest that looks at another ref.
     script: str | None = _option("--hw-script", "JSON", SUPPRESS)
     inventory_to: Path | None = _option("--hw-inventory-to", "PATH", SUPPRESS, Path)
-    added_work: int = _option("--hw-added-work", "N", SUPPRESS, values.count, 0)
     describe_to: int | None = _option("--hw-describe-to", "FD", SUPPRESS, values.count)
     describe_case: str | None = _option("--hw-describe-case", "NAME", SUPPRESS)
 

@@ -43,11 +43,10 @@ def side_in_ref(
     if not file.exists():
         yield None
         return
-    checkout.furnish()
     checkout.check_tree_is_what_runs(ours.interpreter)
     arguments = [
         *_project_options(config, repository.command_line),
-        str(file),
+        str(item.path),
         f"--hw-scale={case.scale}",
         f"--hw-data={case.data}",
         *(["--hw-weights=pretrained"] if case.weights == "pretrained" else []),
@@ -67,11 +66,10 @@ def side_in_ref(
             return
         side = description.side(interpreter, label)
         job = replace(side.job, threads=ours.job.threads)
-        if job.factory and not job.factory.name:  # A script may be named by its path in the tree.
-            script = replace(job.factory, file=str(checkout.moved(job.factory.file)))
-            job = replace(job, factory=script)
         python = options.compare_python or side.interpreter.python
-        yield replace(side, job=job, interpreter=replace(side.interpreter, python=python))
+        # It is not for the ref's own settings to say which of the user's files may change.
+        interpreter = replace(side.interpreter, python=python, writable=options.writable)
+        yield replace(side, job=job, interpreter=interpreter)
 
 
 def serial_flags(config: pytest.Config) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,14 +57,13 @@ class Requests:
             factory=factory,
             threads=options.threads,
             epochs=options.epochs,
-            added_work=options.added_work,
             **job_fields,
         )
         as_marked = self.case.scale == "full" and not options.batch_size
         usual_watch = 0 if job.script_arguments is None else WATCH_SECONDS
         return Request(
             id=self.id,
-            side=Side(interpreter=Interpreter.here(), job=job),
+            side=Side(interpreter=self._interpreter(), job=job),
             policy=rules.policy_of(self.id, parameters, options),
             required_metrics=parameters.named_metrics,
             commit=self._repository.commit,
@@ -90,6 +90,16 @@ class Requests:
         if options.compare_python:
             return OtherSide.on_interpreter(request, options.compare_python)
         return NewBaseline(options.baseline_dir) if options.save_baseline else None
+
+    def _interpreter(self) -> Interpreter:
+        # Asking for pytest's temporary folder would make one, in every run.
+        made = getattr(self._item.config, "_tmp_path_factory", None)
+        temporary = made and made._basetemp
+        return replace(
+            Interpreter.here(),
+            writable=self.options.writable,
+            temporary=(str(temporary),) if temporary else (),
+        )
 
     def _cached_traces(self) -> Path | None:
         cache: pytest.Cache | None = getattr(self._item.config, "cache", None)

@@ -71,7 +71,9 @@ class Repository(ExitStack):
     def checkout(self) -> "Checkout":
         from pytest_hwbench.launch.checkout import Checkout
 
-        return self.enter_context(Checkout.of(self.revision))
+        given = [self._options.data, *self._options.writable]
+        shared = [Path(path) for path in given if path.startswith("/")]
+        return self.enter_context(Checkout.of(self.revision, shared))
 
     @property
     def command_line(self) -> list[str]:

@@ -10,50 +10,46 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import IO, NoReturn
 
 import pytest
 from pydantic import BaseModel
 
+from pytest_hwbench import redaction
 from pytest_hwbench.debug import log
 from pytest_hwbench.engine.hosts import HostSettings
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.launch.side import Interpreter, Side
 from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
-from pytest_hwbench.scratch import lifeline
+from pytest_hwbench.scratch import lifeline, scratch_folder
 from pytest_hwbench.worker import protocol
 from pytest_hwbench.worker.processes import die_with_parent
+from pytest_hwbench.workspace.relocation import Relocation
+from pytest_hwbench.workspace.view import MIRROR_VARIABLE, Entry, View
 
 ABSENT = b'{"absent": true}\n'
 _TEARDOWN_SECONDS = 30
 
 
 class Description(BaseModel):
-    """A test's `hwbench(...)` call. A ref with an older plugin of its own gives only the side."""
+    """A test's `hwbench(...)` call."""
 
     version: int
-    site: Interpreter
-    job: str
-    request: Request | None = None
-    hosts: HostSettings = HostSettings()
+    request: Request
+    hosts: HostSettings
 
     def side(self, started_as: Interpreter, label: str | None) -> Side:
-        interpreter = replace(self.site, moved=started_as.moved)
-        return Side(interpreter=interpreter, job=protocol.Job.from_json(self.job), label=label)
+        side = self.request.side
+        return replace(side, interpreter=replace(side.interpreter, ref=started_as.ref), label=label)
 
 
 def describe(request: Request, hosts: HostSettings, descriptor: int) -> NoReturn:
     """In the second pytest: report the call, and wait until the case has been measured."""
-    description = Description(
-        version=protocol.VERSION,
-        site=request.side.interpreter,
-        job=request.side.job.to_json(),
-        request=request,
-        hosts=hosts,
-    )
+    description = Description(version=protocol.VERSION, request=request, hosts=hosts)
     with socket.socket(fileno=descriptor) as connection:
         # json escapes the lone surrogates of a path that is not UTF-8, which pydantic refuses.
         connection.sendall(json.dumps(description.model_dump(), default=str).encode() + b"\n")
@@ -89,13 +85,18 @@ def _parsed(line: bytes, label: str) -> Description | None:
         log.debug("hears %s: it has no such case", label)
         return None
     message = json.loads(line)
-    log.debug("hears %s: %s", label, message["job"])
     if message["version"] != protocol.VERSION:
         raise HwbenchError(
-            f"{label} has a pytest-hwbench whose workers speak protocol {message['version']}, "
-            f"and this one speaks {protocol.VERSION}: compare with a later ref"
+            f"{label} has its own pytest-hwbench, whose workers speak protocol "
+            f"{message['version']}, and this one speaks {protocol.VERSION}. Compare with a ref "
+            "that has this release, or with a baseline that was saved there"
         )
-    return Description.model_validate(message)
+    description = Description.model_validate(message)
+    side = description.request.side
+    # Its test may have other secrets than ours.
+    redaction.learn(side.interpreter.environ, side.job.arguments, side.job.script_arguments)
+    log.debug("hears %s: %s", label, side.job.to_json())
+    return description
 
 
 class RunningPytest:
@@ -115,9 +116,14 @@ def started(
     interpreter: Interpreter, arguments: Sequence[str], *descriptors: int
 ) -> Iterator[RunningPytest]:
     """Start pytest. It is interrupted if this block ends first, or this process does."""
-    with tempfile.TemporaryFile() as output:
+    with ExitStack() as stack:
+        output = stack.enter_context(tempfile.TemporaryFile())
+        entry = None
+        if interpreter.ref:
+            folder = stack.enter_context(scratch_folder("", Path(interpreter.ref.folder)))
+            interpreter, arguments, entry = _among_refs_files(interpreter, arguments, folder)
         process = subprocess.Popen(
-            interpreter.command("pytest", *arguments, pin=False),
+            interpreter.command("pytest", *arguments, entry=entry),
             cwd=interpreter.cwd,
             env=interpreter.environ,
             stdin=subprocess.DEVNULL,
@@ -135,6 +141,30 @@ def started(
                 process.wait(_TEARDOWN_SECONDS)
             process.kill()
             process.wait()
+
+
+def _among_refs_files(
+    interpreter: Interpreter, arguments: Sequence[str], folder: Path
+) -> tuple[Interpreter, list[str], Entry]:
+    ref = interpreter.ref
+    assert ref
+    view = View(method=ref.method, project=ref.project, checkout=ref.folder, real=(ref.folder,))
+    entry = Entry(view=view, folder=str(folder), forks_launches=False)
+    if ref.method == "overlay":
+        return interpreter, list(arguments), entry
+    project = Path(ref.project)
+    move = Relocation({project: Path(f"{view.layer}{project}")})
+    # Landlock can't allow new files in a temporary folder that has the project in it.
+    variables = {MIRROR_VARIABLE: str(view.layer), "TMPDIR": str(folder)}
+    interpreter = replace(
+        interpreter,
+        cwd=move(interpreter.cwd),
+        environ=move(interpreter.environ) | variables,
+        path=move(interpreter.path),
+    )
+    # Prepared data is cached by its files' paths, which must not change with each checkout.
+    words = [word if word.startswith("--hw-data=") else move(word) for word in arguments]
+    return interpreter, words, entry
 
 
 def _follow_parent() -> None:

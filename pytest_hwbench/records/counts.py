@@ -41,6 +41,8 @@ class Count(Observation):
     losses: list[float] = []
     """Only a CPU computes any."""
     notes: list[str] = []
+    held_back: list[str] = []
+    """The addresses that it tried to upload to."""
     estimates: list[CardEstimate] = []
     """The first is for the key's card."""
     counts: Counts

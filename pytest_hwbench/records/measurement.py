@@ -271,7 +271,9 @@ class Measurement(Observation):
     """Whether they were counted at the model's input instead."""
     watches: list[Watch] = []
     watch_error: str | None = None
-    """Why a watch, of either side, could not start."""
+    """Why a watch could not start, in a result from a release that went on without one."""
+    held_back: list[str] = []
+    """The addresses that its timed launches tried to upload to."""
     job_profile: JobProfile | None = None
     profile: Profile | None = None
     profile_error: str | None = None

@@ -29,8 +29,8 @@ class Watch(Record):
     evaluations: NonNegativeInt = 0
     checkpoints: NonNegativeInt = 0
     recompilations: list[Recompilation] = Field(default_factory=list)
-    shared_files: list[str] = Field(default_factory=list)
-    """A few of the files that it wrote outside its own copy of the project."""
+    held_back: list[str] = Field(default_factory=list)
+    """The addresses that it tried to upload to."""
     error: str | None = None
     """What stopped it early."""
     stalled_seconds: Amount | None = None

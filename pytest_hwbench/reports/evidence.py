@@ -11,6 +11,8 @@ from pytest_hwbench.registry.metrics import PEAK_MEMORY
 from pytest_hwbench.reports.wording import duration, number, plural
 from pytest_hwbench.verdict.settling import drift
 
+_SHOWN_ADDRESSES = 3
+
 
 def observations_of(case: CaseResult) -> list[tuple[str, str]]:
     """Each with a label."""
@@ -22,8 +24,22 @@ def observations_of(case: CaseResult) -> list[tuple[str, str]]:
 
 def cautions_of(case: CaseResult) -> list[str]:
     if case.count:
-        return [f"it may not fit {x.card}" for x in case.count.estimates[:1] if not x.fits]
+        unfit = [f"it may not fit {x.card}" for x in case.count.estimates[:1] if not x.fits]
+        return [*unfit, *_held_back(case.count.held_back)]
+    if case.simulation:
+        return _held_back(case.simulation.candidate.held_back)
     return cautions(case.measurement) if case.measurement else []
+
+
+def _held_back(addresses: list[str]) -> list[str]:
+    if not addresses:
+        return []
+    shown = sorted(set(addresses))
+    more = f" and {len(shown) - _SHOWN_ADDRESSES:,} more" if shown[_SHOWN_ADDRESSES:] else ""
+    return [
+        f"uploads to {', '.join(shown[:_SHOWN_ADDRESSES])}{more} were held back, so their time "
+        "was not measured (see --hw-writable)"
+    ]
 
 
 def _estimate(estimate: CardEstimate, count: Count) -> str:
@@ -125,7 +141,8 @@ def cautions(measurement: Measurement) -> list[str]:
         f"a watch could not start: {measurement.watch_error}": measurement.watch_error,
         f"the profiled launch failed: {measurement.profile_error}": measurement.profile_error,
     }
-    return [text for text, present in found.items() if present]
+    uploads = [*measurement.held_back, *(x for each in measurement.watches for x in each.held_back)]
+    return [*(text for text, present in found.items() if present), *_held_back(uploads)]
 
 
 def disturbances(measurement: Measurement) -> list[str]:

@@ -26,7 +26,6 @@ from pytest_hwbench.tasks.training import count_parameters
 from pytest_hwbench.worker import batches
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import Step, StepClock
-from pytest_hwbench.worker.private_folder import private
 from pytest_hwbench.worker.protocol import Facts, Job, Script, ScriptTooShort
 
 # The second step shows what every step is like: the first may fetch batches ahead.
@@ -36,14 +35,14 @@ _SET_UP_STEPS = 2
 def run_script(script: Script, job: Job, backend: Backend, clock: StepClock) -> None:
     clock.task = "train"
     watcher, source = _Watcher(job.case, backend, clock), script.source
-    file, name = private(Path(source.file)), Path(source.file).name
+    file, name = Path(source.file), Path(source.file).name
     sys.argv[:] = [str(file), *script.arguments]
     try:
         if source.module == "__main__":
             sys.path.insert(0, str(file.parent))
             runpy.run_path(str(file), run_name="__main__")
         else:
-            sys.path[:0] = [str(private(source.import_folder)), str(Path.cwd())]
+            sys.path[:0] = [str(source.import_folder), str(Path.cwd())]
             runpy.run_module(source.module, run_name="__main__", alter_sys=True)
     except SystemExit as ending:
         if ending.code:

@@ -213,11 +213,6 @@ class JobComparison:
         if ended and not (old.error or new.error) and min(ended) < max(old.steps, new.steps):
             which = "this script" if new.steps == min(ended) else "the other side's script"
             yield f"{which} ends first, so only the first {min(ended):,} steps were compared"
-        if not self._stored and (files := sorted({*old.shared_files} & {*new.shared_files})):
-            yield (
-                f"both sides wrote {', '.join(files)}, so they may have disturbed each other: "
-                "give the script a relative path"
-            )
 
 
 def is_settled(judged: dict[str, MetricJudgement], watches: Sequence[Watch]) -> bool:

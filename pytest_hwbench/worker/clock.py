@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import wraps
 from itertools import pairwise, starmap
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -16,7 +18,6 @@ from pytest_hwbench.worker.counting.counter import WorkCounter
 from pytest_hwbench.worker.model_inputs import ModelInputs
 from pytest_hwbench.worker.own_time import LoneThread, OwnClock
 from pytest_hwbench.worker.preload import torch_import_seconds
-from pytest_hwbench.worker.private_folder import Writes
 from pytest_hwbench.worker.profiler import Profiler
 from pytest_hwbench.worker.protocol import (
     Alive,
@@ -33,6 +34,7 @@ from pytest_hwbench.worker.protocol import (
 from pytest_hwbench.worker.recompilations import Recompilations
 from pytest_hwbench.worker.sampler import Sampler
 from pytest_hwbench.worker.stack import describe_stack, describe_variables
+from pytest_hwbench.workspace import uploads
 
 _TUNING_STEPS = 2
 _IDLE_SECONDS = 0.3
@@ -67,7 +69,9 @@ class StepClock:
         self.inputs = ModelInputs()
         self._began = began or time.perf_counter()
         self._watched = job.watched
-        self._writes = Writes() if job.watched else None
+        self._checkpoints = 0
+        if job.watched:
+            self._count_checkpoints()
         self._sampler = Sampler.for_rank() if job.sampled else None
         self._set_up_steps = 0
         self._recompilations = Recompilations(
@@ -154,6 +158,16 @@ class StepClock:
             self._next_steps()
             turn = Turn(ending_seconds=turn.ending_seconds)
 
+    def _count_checkpoints(self) -> None:
+        save = torch.save
+
+        @wraps(save)
+        def counted(*arguments: Any, **keywords: Any) -> None:
+            self._checkpoints += 1
+            save(*arguments, **keywords)
+
+        torch.save = counted
+
     def _stop_sampling(self) -> None:
         if self._sampler:
             self._sampler.stop()
@@ -233,10 +247,9 @@ class StepClock:
             counts=counts,
             recompilations=self._recompilations.take(),
         )
-        if self._writes:
+        if self._job.held_back_folder:
+            turn.held_back = uploads.held_back(Path(self._job.held_back_folder))
+        if self._watched:
             turn.memory_bytes, turn.evaluations = backend.memory_bytes(), self.inputs.evaluations
-            turn.checkpoints, turn.shared_files = (
-                self._writes.checkpoints,
-                self._writes.shared_files,
-            )
+            turn.checkpoints = self._checkpoints
         return turn

@@ -1,5 +1,6 @@
 """The root of one launch's process tree: it starts the ranks and reports the first to exit."""
 
+import importlib
 import logging
 import multiprocessing
 import os
@@ -13,15 +14,15 @@ from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from pytest_hwbench.worker import private_folder, processes
+from pytest_hwbench.worker import processes
 from pytest_hwbench.worker.protocol import Channel, Exited, Failed, Job, Started, free_port
 from pytest_hwbench.worker.rank import run_rank
+from pytest_hwbench.workspace.places import COMPILE_CACHES
 
-_COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
-def keep(job: Job, descriptors: list[int], folder: Path) -> None:
+def keep(job: Job, descriptors: list[int], start: Path) -> None:
     """Run a launch. The descriptors are its output, the keeper's channel and each rank's."""
     output, own, *ranks = descriptors
     os.dup2(output, 1)
@@ -30,13 +31,14 @@ def keep(job: Job, descriptors: list[int], folder: Path) -> None:
     processes.die_with_parent()
     channel = Channel(own)
     channel.send(Started(pid=os.getpid()))
-    folder.mkdir()
-    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
-    private_folder.note_project_root()
-    if job.watched:
-        os.environ.update({name: str(folder / "compiled") for name in _COMPILE_CACHES})
-        if job.script_arguments is not None and job.rendezvous is None:
-            private_folder.enter(folder / "copy")
+    folder = Path(job.folder)
+    os.environ["TMPDIR"] = tempfile.tempdir = job.folder
+    os.chdir(start if job.view else folder)  # A mirror is made anew for each launch.
+    if job.view:
+        job.view.enter(folder / ".view")
+        importlib.invalidate_caches()
+    if job.watched or job.script_arguments is not None:
+        os.environ.update({name: str(folder / "compiled") for name in COMPILE_CACHES})
     traits = job.case.traits
     # Libraries take a GPU that they can see. So does torchrun's agent if NVML has lost a card,
     # and its forks then can't use any.

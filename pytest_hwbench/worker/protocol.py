@@ -1,8 +1,7 @@
 """What the host and the workers say to each other: JSON, one message per line.
 
 A rank is sent a `Job` and then `Order`s, and answers with the other messages. Workers may lack a
-schema library, so these are plain dataclasses, and the host checks what it receives. A worker may
-be an older ref's, so every field that was added to an answer has a default.
+schema library, so these are plain dataclasses, and the host checks what it receives.
 """
 
 import json
@@ -16,13 +15,15 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout, Shape
 from pytest_hwbench.precisions import Precision
 from pytest_hwbench.recording import Recorded
+from pytest_hwbench.workspace.view import View
 
-VERSION = 2
+VERSION = 3
+"""A ref that has its own pytest-hwbench must have the same, since its workers are its own."""
 MAX_JOB_BYTES = 64 * 1024
 SIMULATED_GPUS = "HWBENCH_SIMULATED_GPUS"
 """The variable that is set in every process whose GPUs are simulated."""
 TORCH_ONLY = "--torch-only"
-"""Tells a fork server to preload nothing else."""
+"""Tells a fork server to preload nothing else. One that needs this answers with it."""
 SAMPLE_SECONDS = 0.002
 
 Within = Literal["wait", "backward", "collective"]
@@ -99,13 +100,17 @@ class Job:
     rank_variables: bool = True
     """Whether a world of one rank gets torchrun's variables."""
     watched: bool = False
-    """Whether it starts cold, and a script may run to its end in a private copy of its folder."""
+    """Whether it starts cold, and a script may run to its end."""
     sampled: bool = False
     """Whether Python's stacks are sampled during set-up, and in the turns that ask for it."""
     counted: bool = False
     """Whether its work is counted and never timed. A GPU is then a simulated one."""
     other_values: bool = False
     """Whether a counted job gets a second set of stand-ins for the values that it reads."""
+    folder: str = ""
+    """For its temporary files. This and the next two are set on the node that runs it."""
+    view: View | None = None
+    held_back_folder: str | None = None
 
     @property
     def simulated(self) -> bool:
@@ -118,16 +123,7 @@ class Job:
         return 1 if self.simulated else self.case.local_world_size
 
     def to_json(self) -> str:
-        fields = asdict(self)
-        # The workers of an older ref don't know these fields.
-        if self.case.weights == "seeded":
-            del fields["case"]["weights"]
-        if self.case.layout.strategy is None:
-            del fields["case"]["layout"]["strategy"]
-        for name in ("rank_variables", "watched", "sampled", "counted", "other_values"):
-            if fields[name] == getattr(Job, name):
-                del fields[name]
-        return json.dumps(fields)
+        return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Job":
@@ -139,6 +135,7 @@ class Job:
         fields["factory"] = fields["factory"] and Factory(**fields["factory"])
         for name in ("devices", "host_cores"):
             fields[name] = tuple(fields[name])
+        fields["view"] = fields["view"] and View.from_fields(fields["view"])
         return cls(**fields)
 
 
@@ -166,10 +163,7 @@ class Order:
     """Whether the other side runs on the same core meanwhile."""
 
     def to_json(self) -> str:
-        unknown_to_older_refs = ("count", "shared")
-        return json.dumps(
-            {k: v for k, v in vars(self).items() if v or k not in unknown_to_older_refs}
-        )
+        return json.dumps(vars(self))
 
 
 @dataclass(kw_only=True)
@@ -205,6 +199,8 @@ class Failed:
     """Whether the device had no room for it."""
     script_steps: int | None = None
     """If a script ended too early, how many steps it had."""
+    refused: bool = False
+    """Whether it was a write that could not be kept private."""
 
 
 @dataclass(kw_only=True)
@@ -263,7 +259,7 @@ class Ready:
     ignores: list[Literal["scale", "data"]] = field(default_factory=list)
     """The fields of its case that the benchmark never read."""
     start_up: StartUp | None = None
-    """An older ref's worker gives none, and can't be watched or sampled."""
+    """The probes have none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -399,10 +395,11 @@ class Turn:
     stacks: list[StackTime] = field(default_factory=list)
     recompilations: list[Recompiled] = field(default_factory=list)
     memory_bytes: int | None = None
-    """In a watched job, what is in use now. The next three are its totals so far."""
+    """In a watched job, what is in use now. The next two are its totals so far."""
     evaluations: int = 0
     checkpoints: int = 0
-    shared_files: list[str] = field(default_factory=list)
+    held_back: list[str] = field(default_factory=list)
+    """The addresses that it has tried to upload to."""
     ending_seconds: float | None = None
     """If the script has ended, the time from its last step to its end."""
     seconds: dict[str, float] = field(default_factory=dict)

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ from pytest_hwbench.worker.protocol import (
     ScriptTooShort,
     Started,
 )
+from pytest_hwbench.worker.source_lines import own_path
+from pytest_hwbench.workspace import denials
+from pytest_hwbench.workspace.view import View
 
 _NO_ROOM = (
     "out of memory",
@@ -55,6 +59,8 @@ def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
     channel.send(Started(pid=os.getpid()))
     job = replace(job, case=replace(job.case, rank=rank))
     _padding = None if job.counted else _shift_heap()
+    if job.view:
+        _report_refused_writes_of_threads(job.view, channel)
     try:
         torch.set_num_threads(job.threads)
         _work(job, resolve_name(job.case.traits.worker)(job), channel, store_url)
@@ -62,10 +68,33 @@ def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
         message = str(error) if isinstance(error, HwbenchError) else traceback.format_exc()
         crowded = any(sign in str(error) for sign in _NO_ROOM)
         steps = error.steps if isinstance(error, ScriptTooShort) else None
-        channel.send(Failed(message=message.rstrip(), crowded=crowded, script_steps=steps))
+        failure = Failed(message=message.rstrip(), crowded=crowded, script_steps=steps)
+        channel.send((job.view and _refusal(error, job.view)) or failure)
     # Exiting would break the other ranks' collectives, and their errors would bury this one.
     while True:
         signal.pause()
+
+
+def _refusal(error: BaseException, view: View) -> Failed | None:
+    message = denials.refused_write(error, view)
+    if message is None:
+        return None
+    # The message has all but the place.
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if own_path(x.filename)]
+    place = f"\n  at {own_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return Failed(message=message + place, crowded=False, refused=True)
+
+
+def _report_refused_writes_of_threads(view: View, channel: Channel) -> None:
+    """A job that saves in the background would go on without its checkpoints, and seem fast."""
+    usual = threading.excepthook
+
+    def report(failure: threading.ExceptHookArgs) -> None:
+        usual(failure)
+        if failure.exc_value and (refusal := _refusal(failure.exc_value, view)):
+            channel.send(refusal)
+
+    threading.excepthook = report
 
 
 def _work(job: Job, backend: Backend, channel: Channel, store_url: str) -> None:

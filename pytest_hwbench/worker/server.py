@@ -4,13 +4,12 @@
 
 It touches no device. The probes and watched jobs come from a copy of it, made before it imports the
 project's libraries. When its connection closes, which also happens if pytest is killed, it ends
-every process that descends from it and removes their temporary files.
+every process that descends from it.
 """
 
 import gc
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -20,7 +19,6 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
-from pytest_hwbench.scratch import scratch_folder
 from pytest_hwbench.worker import processes
 from pytest_hwbench.worker.preload import preload, torch_import_seconds
 from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, TORCH_ONLY, Factory, Job
@@ -32,25 +30,26 @@ _PRELOADED_PACKAGES = [f"pytest_hwbench.{name}" for name in ("devices", "strateg
 def main() -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
     factory = Factory(**json.loads(sys.argv[2]))
+    start = Path.cwd()
     _import_torch()
-    probes = None if TORCH_ONLY in sys.argv else _fork_probe_server(connection)
+    probes = None if TORCH_ONLY in sys.argv else _fork_probe_server(connection, start)
     if not factory.name:  # A script's own modules come before installed ones.
         sys.path.insert(0, str(factory.import_folder))
     if probes:
         _import_libraries(factory)
+        if _has_opened_gpu():
+            connection.send(TORCH_ONLY.encode())
+            os._exit(0)
     _freeze()
     connection.set_inheritable(False)
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with scratch_folder() as scratch:
-        try:
-            with suppress(ConnectionError):
-                if probes:
-                    probes.send(bytes(scratch))
-                connection.send(b"ready")
-                _serve(connection, scratch, probes)
-        finally:
-            processes.Tree(os.getpid()).end_descendants()
+    try:
+        with suppress(ConnectionError):
+            connection.send(b"ready")
+            _serve(connection, start, probes)
+    finally:
+        processes.Tree(os.getpid()).end_descendants()
     os._exit(0)  # Unloading torch takes a second and achieves nothing.
 
 
@@ -71,7 +70,7 @@ def _freeze() -> None:
     gc.enable()
 
 
-def _fork_probe_server(connection: socket.socket) -> socket.socket:
+def _fork_probe_server(connection: socket.socket, start: Path) -> socket.socket:
     """Start a server that has only torch, since a library can change its settings or patch it."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if os.fork() == 0:
@@ -80,8 +79,7 @@ def _fork_probe_server(connection: socket.socket) -> socket.socket:
             connection.close()
             ours.close()
             _freeze()
-            if scratch := theirs.recv(MAX_JOB_BYTES):
-                _serve(theirs, Path(os.fsdecode(scratch)), None)
+            _serve(theirs, start, None)
         finally:
             os._exit(0)
     theirs.close()
@@ -89,20 +87,22 @@ def _fork_probe_server(connection: socket.socket) -> socket.socket:
 
 
 def _import_libraries(factory: Factory) -> None:
-    import torch
-
     if "DS_ACCELERATOR" in os.environ:
         with suppress(Exception):  # The engine would import this, and inductor with it.
             import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     preload(factory)
+
+
+def _has_opened_gpu() -> bool:
+    """Whether a library did so on import. A fork can't use the GPU after that."""
+    import torch
+
     if (child := os.fork()) == 0:
         os._exit(torch.cuda._is_in_bad_fork())
-    if os.waitpid(child, 0)[1]:
-        # A library opened the GPU on import, and a fork can't use it after that.
-        os.execv(sys.executable, [*sys.orig_argv, TORCH_ONLY])
+    return bool(os.waitpid(child, 0)[1])
 
 
-def _serve(connection: socket.socket, scratch: Path, probes: socket.socket | None) -> None:
+def _serve(connection: socket.socket, start: Path, probes: socket.socket | None) -> None:
     from pytest_hwbench.worker.keeper import keep
 
     while True:
@@ -110,10 +110,10 @@ def _serve(connection: socket.socket, scratch: Path, probes: socket.socket | Non
         if not request:
             return
         with suppress(ChildProcessError):
-            while ended := os.waitpid(-1, os.WNOHANG)[0]:
-                shutil.rmtree(scratch / str(ended), ignore_errors=True)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         job = json.loads(request)
-        if probes and (job["factory"] is None or job.get("watched")):
+        if probes and (job["factory"] is None or job["watched"]):
             socket.send_fds(probes, [request], descriptors)
         elif os.fork() == 0:
             try:
@@ -121,7 +121,7 @@ def _serve(connection: socket.socket, scratch: Path, probes: socket.socket | Non
                 if probes:
                     probes.close()
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                keep(Job.from_json(request), descriptors, scratch / str(os.getpid()))
+                keep(Job.from_json(request), descriptors, start)
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -11,10 +11,10 @@ from types import CodeType, FrameType
 import torch
 
 from pytest_hwbench.worker.boot import is_installed
-from pytest_hwbench.worker.private_folder import original, project_root
 from pytest_hwbench.worker.protocol import SourceLine
+from pytest_hwbench.workspace.view import original, project_root
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = original(Path(__file__).parent.parent)
 _INNER_SCOPES = re.compile(r"\.<locals>|\.<(\w+comp|genexpr|lambda)>")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 _LINE_CHARACTERS = 200

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_hwbench.case import Case, Operation
+from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.recording import record
 from pytest_hwbench.workloads.choices import chosen
+from pytest_hwbench.workspace.view import is_real
 
 BUS_FACTORS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 """Times (n - 1) / n, these turn bytes per second into nccl-tests' bus bandwidth."""
@@ -185,6 +187,8 @@ def _item_bytes(case: Case) -> int:
 
 def _scratch_file(case: Case) -> Any:
     """It has no name, so it is gone however the process ends."""
-    return tempfile.TemporaryFile(
-        buffering=0, dir=case.data if Path(case.data).is_absolute() else None
-    )
+    if not Path(case.data).is_absolute():
+        return tempfile.TemporaryFile(buffering=0)
+    if not is_real(Path(case.data)):  # An overlay would put the file on another disk.
+        raise HwbenchError(f"to time the disk of {case.data}, name it with --hw-writable too")
+    return tempfile.TemporaryFile(buffering=0, dir=case.data)

@@ -2,13 +2,14 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pytest
 
 from pytest_hwbench import cli
 from pytest_hwbench.launch import arguments
+from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import FORMAT, write_record
 from pytest_hwbench.records.judgement import Policy
@@ -55,11 +56,12 @@ def test_a_count_from_another_clone_differs_only_by_its_real_arguments(project, 
 
 
 def test_local_folders_are_named_and_other_paths_are_kept(monkeypatch, tmp_path):
-    monkeypatch.setattr(arguments, "_folders", {})
     monkeypatch.setenv("HOME", str(tmp_path))
     clone = tmp_path / "clone"
     (clone / ".git").mkdir(parents=True)
-    arguments.set_folders(project=clone / "benchmarks", pytest_temp=Path("/scratch/pytest-7"))
+    here = replace(
+        Interpreter.here(), cwd=str(clone / "benchmarks"), temporary=("/scratch/pytest-7",)
+    )
     with tempfile.TemporaryDirectory() as fresh:
         expected = {
             f"--data={clone}/a,{clone}/b": "--data={project}/a,{project}/b",
@@ -69,7 +71,7 @@ def test_local_folders_are_named_and_other_paths_are_kept(monkeypatch, tmp_path)
             f"{fresh}/out": "{tempfile}/out",
             "/datasets/small2": "/datasets/small2",
         }
-    assert arguments.recorded_arguments(list(expected)) == list(expected.values())
+    assert arguments.recorded_arguments(list(expected), here) == list(expected.values())
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,13 @@ def hub_table(data_set: DataSet, split: Split) -> Table:
     from datasets import load_dataset
 
     try:
+        # In our own cache, since Hugging Face's would be filled again by every launch.
         rows = load_dataset(
-            data_set.hub_id, data_set.config, split=split, revision=data_set.revision
+            data_set.hub_id,
+            data_set.config,
+            split=split,
+            revision=data_set.revision,
+            cache_dir=str(cache_folder() / "arrow"),
         )
     except Exception as error:  # the Hub client, its HTTP library and Arrow share no base
         raise HwbenchError(

@@ -1,0 +1,47 @@
+"""Run shell commands with the files that launches get, and with no torch."""
+
+import argparse
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_hwbench import Case
+from pytest_hwbench.launch import git
+from pytest_hwbench.launch.checkout import Checkout
+from pytest_hwbench.launch.private_files import PrivateFiles
+from pytest_hwbench.launch.side import Interpreter, Side
+from pytest_hwbench.worker.protocol import Factory, Job
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--ref")
+parser.add_argument("--writable", action="append", default=[])
+parser.add_argument("--argument", action="append", default=[])
+parser.add_argument("--factory", action="store_true")
+parser.add_argument("commands", nargs="+")
+given = parser.parse_args()
+
+with ExitStack() as stack:
+    interpreter = Interpreter.here()
+    if given.ref:
+        revision = git.resolve(Path.cwd(), given.ref)
+        checkout = stack.enter_context(Checkout.of(revision, map(Path, given.writable)))
+        interpreter = checkout.interpreter(Path.cwd(), os.environ, [])
+    job = Job(
+        case=Case(),
+        factory=Factory(module="__main__", name="", file=str(Path("train.py").absolute())),
+        script_arguments=None if given.factory else given.argument,
+    )
+    side = Side(interpreter=replace(interpreter, writable=tuple(given.writable)), job=job)
+    files = stack.enter_context(PrivateFiles(side))
+    for command in given.commands:
+        with files.launch(job) as launched:
+            subprocess.run(
+                ["sh", "-c", command, "sh", *(launched.script_arguments or ())],
+                cwd=files.interpreter.cwd,
+                env=files.interpreter.environ,
+                stderr=sys.stdout,
+                preexec_fn=lambda job=launched: job.view.enter(Path(job.folder, "view")),
+            )

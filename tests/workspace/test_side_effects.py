@@ -1,0 +1,195 @@
+"""Real runs of scripts that harm files, on each kind of machine."""
+
+import json
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).with_name("scripts")
+QUICK = ["--hw-launches=3", "--hw-steps=20", "--hw-no-diagnosis"]
+LOOP = """
+import os, sys, time, torch
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.01)
+{before}
+for step in range(150):
+    time.sleep(0.004)
+    weight.square().sum().backward()
+    optimizer.step()
+{after}
+"""
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("machine", kinds, indirect=True)
+
+
+class Gate:
+    """`hwbench run` in a repository, with a check that no file has changed afterwards."""
+
+    def __init__(self, machine, snapshot, results):
+        self.machine, self.project = machine, machine.project
+        self.snapshot, self.results = snapshot, results
+        self.watched = [machine.project.path, machine.home]
+
+    def commit(self, script=None, before="", after=""):
+        text = LOOP.format(before=textwrap.dedent(before), after=textwrap.dedent(after))
+        self.project.write("train.py", (SCRIPTS / f"{script}.py").read_text() if script else text)
+        self.project.write(".gitignore", "out/\n*.pt\n")
+        self.project.commit()
+
+    def run(self, *words, prefix=(), **variables):
+        before = self.snapshot(*self.watched)
+        command = [sys.executable, "-m", "pytest_hwbench.cli", "run", f"--hw-json={self.results}"]
+        self.done = self.machine.run(*prefix, *command, *QUICK, *words, **variables)
+        assert self.snapshot(*self.watched) == before
+        assert self.results.exists(), self.done.stderr
+        [case] = json.loads(self.results.read_text())["cases"]
+        assert self.done.returncode == (case["outcome"] == "failed"), self.done.stdout
+        return case
+
+
+@pytest.fixture
+def gate(machine, snapshot, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    return Gate(machine, snapshot, tmp_path / "results.json")
+
+
+def test_checkpoints_are_neither_deleted_nor_overwritten(gate):
+    gate.project.write("conftest.py", "")
+    gate.commit("keeps_newest")
+    gate.project.write("out/checkpoint-90000/model.pt", "days of training")
+    gate.project.write("out/last.pt", "days of training")
+    case = gate.run("train.py")
+    assert case["outcome"] == "passed", case["error"]
+    assert case["measurement"]["watches"][0]["checkpoints"] == 20
+
+
+def test_what_is_saved_at_the_end_reaches_no_file(gate):
+    gate.commit("saves_at_end")
+    (gate.project.path / "out").mkdir()
+    (gate.project.path / "out/model.safetensors").write_bytes(bytes(20 * 2**20))
+    (runs := gate.project.path.parent / "runs").mkdir(exist_ok=True)
+    (runs / "final.pt").write_text("days of training")
+    gate.watched.append(runs)
+    case = gate.run("train.py")
+    if gate.machine.has_overlays:
+        assert case["outcome"] == "passed", case["error"]
+        assert case["measurement"]["watches"][0]["ending_seconds"]
+    else:
+        assert case["outcome"] == "failed"
+        assert f"tried to write {runs}/final.pt" in case["error"]
+        assert f"--hw-writable {runs}" in case["error"]
+
+
+def test_no_launch_resumes_from_anothers_checkpoint(gate):
+    gate.commit("resumes")
+    case = gate.run("--compare-ref=main", "--hw-threshold=50%", "train.py")
+    assert case["outcome"] != "failed", gate.done.stdout
+    sides = [case["measurement"], case["comparison"]["reference"]]
+    assert {watch["checkpoints"] for side in sides for watch in side["watches"]} == {6}
+
+
+def test_each_side_reads_its_own_settings(gate):
+    settings = gate.project.write("config.json", '{"log_gradients": false}')
+    gate.commit("settings_by_path")
+    settings.write_text('{"log_gradients": true}')
+    case = gate.run("--compare-ref=main", "--hw-watch=0", "train.py", settings)
+    assert case["verdict"] == "regressed", gate.done.stdout
+
+
+@only("no namespaces")
+def test_a_ref_that_reads_the_trees_file_fails_even_if_it_hides_the_error(gate):
+    settings = gate.project.write("settings", "old")
+    gate.commit(before=f"try: open({str(settings)!r})\nexcept OSError: pass")
+    settings.write_text("new")
+    case = gate.run("--compare-ref=main", "--hw-watch=0", "train.py")
+    assert f"tried to read the working tree's version of {settings}." in case["error"]
+
+
+@only("no namespaces")
+def test_a_refused_write_in_a_thread_fails_the_case(gate):
+    after = """
+        import threading
+        saver = threading.Thread(target=lambda: open("out/large.pt", "wb"))
+        saver.start()
+        saver.join()
+    """
+    gate.commit(after=after)
+    (gate.project.path / "out").mkdir()
+    (gate.project.path / "out/large.pt").write_bytes(bytes(11 * 2**20))
+    assert f"tried to write {gate.project.path}/out/large.pt" in gate.run("train.py")["error"]
+
+
+@only("user")
+def test_renames_work_and_a_librarys_import_writes_nothing(gate, tmp_path):
+    library = tmp_path / "site-packages/noisy.py"
+    library.parent.mkdir()
+    library.write_text("import os; open(os.path.expanduser('~/.noisy'), 'w').close()")
+    before = """
+        import noisy, tempfile
+        os.rename("out/last", "out/previous")
+        os.replace(tempfile.mkstemp()[1], "out/previous/state")
+        assert os.listdir("out") == ["previous"] and len(os.listdir("out/previous")) == 2
+    """
+    gate.commit(before=before)
+    gate.project.write("out/last/model.pt", "days of training")
+    case = gate.run("--hw-watch=0", "train.py", PYTHONPATH=str(library.parent))
+    assert case["outcome"] == "passed", case["error"]
+
+
+@only("root")
+def test_a_writable_folder_gets_the_jobs_files(gate, tmp_path):
+    gate.commit(before="open(f'{sys.argv[1]}/log', 'w').write('real')")
+    case = gate.run("--hw-watch=0", "--hw-writable", tmp_path / "new", "train.py", tmp_path / "new")
+    assert case["outcome"] == "passed", case["error"]
+    assert (tmp_path / "new/log").read_text() == "real"
+
+
+@only("root")
+def test_a_download_is_made_once_and_charged_to_neither_side(gate):
+    after = """
+        file = os.path.expanduser("~/.cache/torch/hub/model")
+        if not os.path.exists(file):
+            time.sleep(3)
+            open(file, "w").close()
+    """
+    gate.commit(after=after)
+    gate.watched.remove(gate.machine.home)
+    [watch] = gate.run("train.py")["measurement"]["watches"]
+    assert watch["ending_seconds"] < 1.5
+
+
+@only("root")
+def test_a_full_disk_is_an_error_that_says_so(gate, tmp_path):
+    gate.commit(after="try: torch.save(torch.ones(2**23), 'last.pt')\nexcept Exception: pass")
+    (small := tmp_path / "small").mkdir()
+    mounted = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size=14M x {small}; exec "$@"',
+        "sh",
+    ]
+    case = gate.run("--compare-ref=main", "train.py", prefix=mounted, TMPDIR=str(small))
+    assert f"the disk is full: a launch's files are kept in {small}" in case["error"]
+
+
+def test_with_no_protection_a_script_runs_only_when_told_where_to_write(project, monkeypatch):
+    from dataclasses import replace
+
+    from pytest_hwbench import Case, HwbenchError
+    from pytest_hwbench.launch import private_files, protection
+    from pytest_hwbench.launch.side import Interpreter, Side
+    from pytest_hwbench.worker.protocol import Job
+
+    monkeypatch.setattr(private_files, "protection", lambda _: protection.Protection("none"))
+    job = Job(case=Case(), factory=None, script_arguments=[])
+    with pytest.raises(HwbenchError, match=r"can't protect your files.*--hw-writable out"):
+        private_files.PrivateFiles(Side(interpreter=Interpreter.here(), job=job))
+    told = replace(Interpreter.here(), writable=(str(project.path / "out"),))
+    with private_files.PrivateFiles(Side(interpreter=told, job=job)) as files:
+        assert not Path(files.interpreter.cwd).samefile(project.path)
