@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import pytest_hwbench
 from pytest_hwbench.cli import _COMMANDS
-from pytest_hwbench.plugin.options import GROUPS, Options
+from pytest_hwbench.options import GROUPS, Options
 from pytest_hwbench.records.base import Record
 from pytest_hwbench.records.baselines import Baseline, CountBaseline
 from pytest_hwbench.records.health import HealthReport

@@ -21,13 +21,13 @@ from typing import TypeVar
 
 from tabulate import tabulate
 
-from pytest_hwbench.launch import git
 from pytest_hwbench.records.files import read_record
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.registry.metrics import JOB_SECONDS
 from pytest_hwbench.reports.explanation import causes
 from pytest_hwbench.reports.overview import explanation
 from pytest_hwbench.scratch import scratch_folder
+from pytest_hwbench.workspace import git
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _TURN_SECONDS = 0.2

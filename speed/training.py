@@ -11,15 +11,15 @@ from statistics import median
 
 from pytest_hwbench import workloads
 from pytest_hwbench.case import Case
+from pytest_hwbench.engine.pacing import Pace
+from pytest_hwbench.engine.prober import Prober
+from pytest_hwbench.engine.runner import Runner
 from pytest_hwbench.hardware.machine import Machine
-from pytest_hwbench.launch.host import LocalHost
-from pytest_hwbench.launch.pacing import Pace
-from pytest_hwbench.launch.prober import Prober
-from pytest_hwbench.launch.runner import Runner
-from pytest_hwbench.launch.side import Interpreter, Side, locate
 from pytest_hwbench.precisions import Precision
+from pytest_hwbench.processes.host import LocalHost
 from pytest_hwbench.scratch import scratch_folder
 from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.workspace.side import Interpreter, Side, locate
 from speed.figures import Figure, mean_and_margin
 
 WORKLOADS = {

@@ -13,12 +13,12 @@ from pytest_hwbench.cli.arguments import Parser, checked
 from pytest_hwbench.cli.commits import CommitPairs
 from pytest_hwbench.cli.workspace import keywords, workspace
 from pytest_hwbench.errors import HwbenchError, unknown
-from pytest_hwbench.launch import git
-from pytest_hwbench.launch.bisection import CommitRange, Mark
 from pytest_hwbench.records.results import CaseResult, MetricResult
 from pytest_hwbench.registry.metrics import FLOPS, THROUGHPUT
 from pytest_hwbench.reports.explanation import causes
 from pytest_hwbench.reports.wording import metric_change, percent, plural, worded_change
+from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace.bisection import CommitRange, Mark
 
 _MARKS: dict[str | None, Mark] = {"regressed": "bad", "unchanged": "good", "improved": "good"}
 

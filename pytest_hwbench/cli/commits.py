@@ -13,11 +13,11 @@ from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.request import OtherSide
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch import git
-from pytest_hwbench.launch.checkout import Checkout
-from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.plugin import inventory
 from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace.checkout import Checkout
+from pytest_hwbench.workspace.side import Interpreter
 
 
 class CommitPairs:

@@ -9,7 +9,7 @@ from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.outputs import finishing, is_among
 from pytest_hwbench.errors import HwbenchError, unknown
-from pytest_hwbench.plugin.options import EVERY_CASE
+from pytest_hwbench.options import EVERY_CASE
 from pytest_hwbench.records.baselines import BaselineStore, read_observations
 from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.files import (

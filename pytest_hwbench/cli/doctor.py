@@ -22,13 +22,13 @@ from pytest_hwbench.hardware.leases import lock_folder
 from pytest_hwbench.hardware.machine import Machine
 from pytest_hwbench.hardware.readings import Reading
 from pytest_hwbench.hardware.telemetry import Monitor
-from pytest_hwbench.launch.protection import protection
-from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.plugin import inventory
 from pytest_hwbench.records.measurement import POWER_CAP
 from pytest_hwbench.registry.devices import drivers
 from pytest_hwbench.reports.wording import plural
-from pytest_hwbench.workspace import landlock
+from pytest_hwbench.worker.private import landlock
+from pytest_hwbench.workspace.protection import protection
+from pytest_hwbench.workspace.side import Interpreter
 
 _LIBRARIES = ("torchvision", "transformers", "datasets", "deepspeed", "torch-xla", "torch-neuronx")
 _TORCH_TIMEOUT_SECONDS = 300

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pytest_hwbench.cli.outputs import check_outputs, finishing
     from pytest_hwbench.engine.health import HealthRequest, examine
     from pytest_hwbench.engine.hosts import HostSettings
-    from pytest_hwbench.launch.signals import unwinding_on
+    from pytest_hwbench.processes.signals import unwinding_on
     from pytest_hwbench.records.files import write_record, write_text
     from pytest_hwbench.reports import outputs as files
     from pytest_hwbench.reports.health import health_text

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_hwbench.launch.signals import signals_deferred
+from pytest_hwbench.processes.signals import signals_deferred
 from pytest_hwbench.records.files import check_output
 from pytest_hwbench.reports.outputs import check_distinct
 

@@ -15,7 +15,7 @@ from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.launch_command import Command, parse_command, start_of_command
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.plugin.options import GROUPS, Options
+from pytest_hwbench.options import GROUPS, Options
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.redaction import redact_command
 from pytest_hwbench.registry.devices import DEVICES
@@ -133,8 +133,8 @@ def _report_failure(words: list[str], cause: str) -> None:
     """Have pytest fail for this cause, so that the reports in its ini file are replaced too."""
     import pytest
 
+    from pytest_hwbench.options import OUTPUT_FLAGS
     from pytest_hwbench.plugin import early_failure
-    from pytest_hwbench.plugin.options import OUTPUT_FLAGS
 
     class Refusal:
         """A plugin that ends pytest before it imports any of the project."""

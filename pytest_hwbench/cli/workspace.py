@@ -12,11 +12,11 @@ from pathlib import Path
 from pytest_hwbench.engine.hosts import HostSettings
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.side import Interpreter
-from pytest_hwbench.launch.signals import unwinding_on
 from pytest_hwbench.names import DESCRIBED_VARIABLE
 from pytest_hwbench.plugin.second_pytest import described
+from pytest_hwbench.processes.signals import unwinding_on
 from pytest_hwbench.scratch import scratch_folder
+from pytest_hwbench.workspace.side import Interpreter
 
 
 @contextmanager

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from pytest_hwbench.engine.diagnosis import Profiler, Wanted, with_hunks
 from pytest_hwbench.engine.jobs import WatchedJobs
+from pytest_hwbench.engine.measurements import RunContext
 from pytest_hwbench.engine.request import BUDGET_SECONDS, Deadline, Request
+from pytest_hwbench.engine.rounds import LaunchResult, Rounds
+from pytest_hwbench.engine.watching import Watcher
 from pytest_hwbench.errors import HwbenchError, unknown
-from pytest_hwbench.launch.host import Host
-from pytest_hwbench.launch.measurements import RunContext
-from pytest_hwbench.launch.rounds import LaunchResult, Rounds
-from pytest_hwbench.launch.watching import Watcher
+from pytest_hwbench.processes.host import Host
 from pytest_hwbench.records.baselines import file_name
 from pytest_hwbench.records.judgement import Verdict
 from pytest_hwbench.records.measurement import Measurement

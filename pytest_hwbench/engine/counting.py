@@ -8,21 +8,21 @@ from statistics import fmean
 
 from pytest_hwbench.engine.diagnosis import with_hunks
 from pytest_hwbench.engine.hosts import Hosts
+from pytest_hwbench.engine.measurements import RunContext
+from pytest_hwbench.engine.profiling import COUNTED_STEPS, stored_counts
 from pytest_hwbench.engine.request import Against, NewBaseline, OtherSide, Request, StoredBaseline
+from pytest_hwbench.engine.rounds import Rounds
+from pytest_hwbench.engine.runner import Runner
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.measurements import RunContext
-from pytest_hwbench.launch.profiling import COUNTED_STEPS, stored_counts
-from pytest_hwbench.launch.rounds import Rounds
-from pytest_hwbench.launch.runner import Runner
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import WorkerError
 from pytest_hwbench.planning.roofline import estimate
+from pytest_hwbench.processes.workers import WorkerError
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.counts import CardEstimate, Count
 from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.registry.metrics import PEAK_MEMORY
 from pytest_hwbench.verdict import counts
 from pytest_hwbench.worker.protocol import Order, RankCounts, Turn
+from pytest_hwbench.workspace.side import Side
 
 _WARMUP_STEPS = 3
 """An optimizer makes its state in the first step, and DDP rebuilds its buckets in the second."""

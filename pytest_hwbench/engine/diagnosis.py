@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_hwbench.diagnosis import causes as diagnosis
+from pytest_hwbench.diagnosis.timeline import Timeline
 from pytest_hwbench.engine.jobs import WatchedJobs
+from pytest_hwbench.engine.profiling import job_profile, profile_steps
+from pytest_hwbench.engine.rounds import Rounds
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.hunks import hunk
-from pytest_hwbench.launch.profiling import job_profile, profile_steps
-from pytest_hwbench.launch.rounds import Rounds
-from pytest_hwbench.launch.side import Side
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import Comparison
 from pytest_hwbench.registry.metrics import FIRST_STEP
-from pytest_hwbench.verdict import diagnosis
-from pytest_hwbench.verdict.timeline import Timeline
+from pytest_hwbench.workspace.hunks import hunk
+from pytest_hwbench.workspace.side import Side
 
 
 @dataclass(frozen=True, kw_only=True)

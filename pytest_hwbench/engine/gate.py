@@ -7,6 +7,8 @@ from pathlib import Path
 from pytest_hwbench.engine.case_run import CaseRun, Compare
 from pytest_hwbench.engine.counting import Counting
 from pytest_hwbench.engine.hosts import Hosts
+from pytest_hwbench.engine.measurements import RunContext
+from pytest_hwbench.engine.pacing import Plan
 from pytest_hwbench.engine.request import (
     Against,
     Deadline,
@@ -16,12 +18,9 @@ from pytest_hwbench.engine.request import (
     Request,
     StoredBaseline,
 )
+from pytest_hwbench.engine.rounds import Rounds
+from pytest_hwbench.engine.runner import Diverged
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.measurements import RunContext
-from pytest_hwbench.launch.pacing import Plan
-from pytest_hwbench.launch.rounds import Rounds
-from pytest_hwbench.launch.runner import Diverged
-from pytest_hwbench.launch.side import Side
 from pytest_hwbench.planning.memory import least_bytes_per_device
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.judgement import Method
@@ -35,6 +34,7 @@ from pytest_hwbench.verdict.sampling import (
     PLAIN_LAUNCHES,
     unfit_for_baseline,
 )
+from pytest_hwbench.workspace.side import Side
 
 _NOMINAL_SHARE = 0.9
 _SIMULATED_PLAN = Plan(warmup_steps=5, timed_steps=5)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pytest_hwbench.engine.hosts import Hosts, HostSettings
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.cluster import Cluster
-from pytest_hwbench.launch.examination import (
+from pytest_hwbench.processes.cluster import Cluster
+from pytest_hwbench.processes.examination import (
     LOAD_SECONDS,
     Examination,
     Examiner,

@@ -11,10 +11,10 @@ from pytest_hwbench.devices.cuda.declared import parse_card
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.catalogue import models_of
 from pytest_hwbench.hardware.machine import Machine
-from pytest_hwbench.launch.cluster import Cluster
-from pytest_hwbench.launch.counting_host import CountingHost
-from pytest_hwbench.launch.host import Host, LocalHost
-from pytest_hwbench.launch.servers import ServerPool
+from pytest_hwbench.processes.cluster import Cluster
+from pytest_hwbench.processes.counting_host import CountingHost
+from pytest_hwbench.processes.host import Host, LocalHost
+from pytest_hwbench.processes.servers import ServerPool
 from pytest_hwbench.registry.devices import Card
 from pytest_hwbench.scratch import scratch_folder
 from pytest_hwbench.simulator.gpus import MAX_GPUS, SimulatedGpu, SimulatedGpus, parse_gpus

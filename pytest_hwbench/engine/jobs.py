@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pytest_hwbench.launch.watching import Extent, WatchedLaunch, Watcher
+from pytest_hwbench.engine.watching import Extent, WatchedLaunch, Watcher
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import Comparison
 from pytest_hwbench.records.watch import Watch

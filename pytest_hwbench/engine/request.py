@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.side import Side
 from pytest_hwbench.records.judgement import Judgement, Policy
 from pytest_hwbench.records.results import Comparison
+from pytest_hwbench.workspace.side import Side
 
 BUDGET_SECONDS = {"small": 120.0, "full": 900.0}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin import inventory
 from pytest_hwbench.plugin.inventory import Inventory
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.other_ref import serial_flags
 from pytest_hwbench.plugin.resources import Repository
 from pytest_hwbench.records.baselines import (

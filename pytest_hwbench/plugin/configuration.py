@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_hwbench.errors import HwbenchError, nearest
-from pytest_hwbench.plugin.options import GROUPS, Options
+from pytest_hwbench.options import GROUPS, Options
 from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
 
 INSTALLED_OPTIONS = pytest.StashKey[dict[str, bool]]()
@@ -158,8 +158,8 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
 
 
 def _writable(value: str, base: Path) -> str:
-    from pytest_hwbench.workspace import uploads
-    from pytest_hwbench.workspace.view import original
+    from pytest_hwbench.worker.private import uploads
+    from pytest_hwbench.worker.private.view import original
 
     if "://" in value:
         try:

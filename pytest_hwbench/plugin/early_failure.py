@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hwbench.plugin.options import OUTPUT_FLAGS
+from pytest_hwbench.options import OUTPUT_FLAGS
 from pytest_hwbench.redaction import redact
 
 RECORDING = pytest.StashKey[bool]()

@@ -15,7 +15,6 @@ from pytest_hwbench.case import Result
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.side import locate
 from pytest_hwbench.layout import Layout
 from pytest_hwbench.plugin.case_ids import name_in_file
 from pytest_hwbench.plugin.progress import Progress
@@ -28,6 +27,7 @@ from pytest_hwbench.reports import commands
 from pytest_hwbench.reports.explanation import explain
 from pytest_hwbench.reports.tables import wrapped
 from pytest_hwbench.worker.protocol import Factory
+from pytest_hwbench.workspace.side import locate
 
 _CONDITIONS = (
     *("hw_scale", "hw_data", "hw_weights", "hw_batch_size", "hw_threads", "hw_watch", "hw_steps"),

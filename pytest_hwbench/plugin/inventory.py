@@ -9,14 +9,14 @@ import pytest
 from pydantic import BaseModel, TypeAdapter
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.side import Interpreter
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds
 from pytest_hwbench.plugin.matrix import parameters_of
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.rules import rules_of
 from pytest_hwbench.plugin.second_pytest import started
 from pytest_hwbench.records.files import read_json
 from pytest_hwbench.scratch import scratch_folder
+from pytest_hwbench.workspace.side import Interpreter
 
 _TIMEOUT_SECONDS = 600
 _MUTING_MARKS = ("skip", "skipif", "xfail")

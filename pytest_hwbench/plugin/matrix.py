@@ -14,8 +14,8 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.layout import Layout, Shape
 from pytest_hwbench.names import Scale
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.marks import COMMON_WORLD_SIZES, register_added_devices
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.precisions import NUMBER_FORMATS, Precision
 from pytest_hwbench.registry.devices import DEVICES
 from pytest_hwbench.registry.strategies import STRATEGIES

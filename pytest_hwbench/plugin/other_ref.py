@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.side import Side
 from pytest_hwbench.names import DESCRIBED_VARIABLE
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds, name_in_file
 from pytest_hwbench.plugin.configuration import INSTALLED_OPTIONS, known_options
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.resources import Repository
 from pytest_hwbench.plugin.second_pytest import ABSENT, described
+from pytest_hwbench.workspace.side import Side
 
 
 def keep_described(

@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.options import EVERY_CASE, OUTPUT_FLAGS, Options
 from pytest_hwbench.plugin import audit, benchmark_adapter, early_failure, ref_review
-from pytest_hwbench.plugin.options import EVERY_CASE, OUTPUT_FLAGS, Options
 from pytest_hwbench.plugin.resources import Repository
 from pytest_hwbench.plugin.rules import unmatched_names
 from pytest_hwbench.plugin.selector import Selector

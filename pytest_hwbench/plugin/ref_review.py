@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.plugin import audit, requirements
+from pytest_hwbench.plugin import audit
 from pytest_hwbench.records.results import Edit
+from pytest_hwbench.workspace import requirements
 
 
 @dataclass

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds, is_case
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.resources import Machines, Repository
 from pytest_hwbench.plugin.selector import Selector
 from pytest_hwbench.redaction import redact
@@ -55,8 +55,8 @@ class Reporter(ExitStack):
 
     @cached_property
     def _recorder(self) -> "Recorder":
-        from pytest_hwbench.launch.signals import unwinding_on
         from pytest_hwbench.plugin.recorder import Recorder
+        from pytest_hwbench.processes.signals import unwinding_on
 
         self.enter_context(unwinding_on(signal.SIGTERM, signal.SIGHUP))
         return Recorder(self._config, self._options, self._repository, self._selector)
@@ -155,7 +155,7 @@ class Reporter(ExitStack):
         self._running.discard(nodeid)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        from pytest_hwbench.launch.signals import Stopped
+        from pytest_hwbench.processes.signals import Stopped
 
         # Its other kinds are pytest's and xdist's own ways to end early, as for -x.
         if "_recorder" in self.__dict__ and excinfo.type in (KeyboardInterrupt, Stopped):
@@ -170,7 +170,7 @@ class Reporter(ExitStack):
         self._errors[:0] = self._selector.errors
         if not (self._records and (self._errors or self._has_outputs)):
             return (yield)
-        from pytest_hwbench.launch.signals import signals_deferred
+        from pytest_hwbench.processes.signals import signals_deferred
 
         if self._time_limit:
             self._time_limit.cancel()

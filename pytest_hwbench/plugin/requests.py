@@ -17,14 +17,14 @@ from pytest_hwbench.engine.request import (
     Request,
     StoredBaseline,
 )
-from pytest_hwbench.launch.side import Interpreter, Side
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin import other_ref, rules
 from pytest_hwbench.plugin.case_ids import CaseIds
 from pytest_hwbench.plugin.matrix import CaseParameters
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.resources import Repository
 from pytest_hwbench.values import WATCH_SECONDS
 from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 
 class Requests:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_hwbench.plugin.options import Options
+from pytest_hwbench.options import Options
 
 if TYPE_CHECKING:
     from pytest_hwbench.engine.hosts import Hosts
-    from pytest_hwbench.launch.checkout import Checkout
-    from pytest_hwbench.launch.git import Revision
-    from pytest_hwbench.launch.side import Interpreter
+    from pytest_hwbench.workspace.checkout import Checkout
+    from pytest_hwbench.workspace.git import Revision
+    from pytest_hwbench.workspace.side import Interpreter
 
 
 class Machines(ExitStack):
@@ -56,20 +56,20 @@ class Repository(ExitStack):
 
     @cached_property
     def commit(self) -> str | None:
-        from pytest_hwbench.launch import git
+        from pytest_hwbench.workspace import git
 
         return git.current_commit(self._options.root)
 
     @cached_property
     def revision(self) -> "Revision":
-        from pytest_hwbench.launch import git
+        from pytest_hwbench.workspace import git
 
         options = self._options
         return git.resolve(options.root, options.compare_ref or options.baseline_ref or "HEAD")
 
     @cached_property
     def checkout(self) -> "Checkout":
-        from pytest_hwbench.launch.checkout import Checkout
+        from pytest_hwbench.workspace.checkout import Checkout
 
         given = [self._options.data, *self._options.writable]
         shared = [Path(path) for path in given if path.startswith("/")]

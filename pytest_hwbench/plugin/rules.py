@@ -7,8 +7,8 @@ import pytest
 from pytest_hwbench import values
 from pytest_hwbench.engine.request import BUDGET_SECONDS
 from pytest_hwbench.errors import unknown
+from pytest_hwbench.options import EVERY_CASE, Options
 from pytest_hwbench.plugin.matrix import CaseParameters
-from pytest_hwbench.plugin.options import EVERY_CASE, Options
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.results import CaseResult, is_named
 from pytest_hwbench.registry.metrics import METRICS, PEAK_MEMORY

@@ -23,13 +23,13 @@ from pytest_hwbench.debug import log
 from pytest_hwbench.engine.hosts import HostSettings
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.side import Interpreter, Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS
 from pytest_hwbench.scratch import lifeline, scratch_folder
 from pytest_hwbench.worker import protocol
+from pytest_hwbench.worker.private.relocation import Relocation
+from pytest_hwbench.worker.private.view import MIRROR_VARIABLE, Entry, View
 from pytest_hwbench.worker.processes import die_with_parent
-from pytest_hwbench.workspace.relocation import Relocation
-from pytest_hwbench.workspace.view import MIRROR_VARIABLE, Entry, View
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 ABSENT = b'{"absent": true}\n'
 _TEARDOWN_SECONDS = 30

@@ -9,8 +9,8 @@ import pytest
 
 from pytest_hwbench.errors import HwbenchError, nearest
 from pytest_hwbench.hardware.machine import AbsentHardware
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.matrix import CaseParameters, parameters_of
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.registry.devices import DEVICES
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds, is_case
-from pytest_hwbench.plugin.options import Options
 from pytest_hwbench.plugin.resources import Machines
 
 if TYPE_CHECKING:

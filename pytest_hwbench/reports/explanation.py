@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from pytest_hwbench.diagnosis.timeline import without_one_offs
 from pytest_hwbench.records.judgement import Culprit, Policy
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult, Comparison
@@ -22,7 +23,6 @@ from pytest_hwbench.reports.wording import (
 from pytest_hwbench.values import MIN_LAUNCHES
 from pytest_hwbench.verdict import sharing
 from pytest_hwbench.verdict.judge import could_not_be_measured, fails, is_too_slow
-from pytest_hwbench.verdict.timeline import without_one_offs
 from pytest_hwbench.verdict.work import recounted
 
 _METHODS = {

@@ -1,5 +1,6 @@
 """Judging counted work. Counts are exact, so there is no interval, and they claim no speed."""
 
+from pytest_hwbench.diagnosis import sites
 from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.judgement import (
     Change,
@@ -12,7 +13,7 @@ from pytest_hwbench.records.measurement import Key
 from pytest_hwbench.records.metrics import counted
 from pytest_hwbench.records.results import CaseResult, Comparison, metric_results
 from pytest_hwbench.registry.metrics import COUNTED, METRICS, PEAK_MEMORY
-from pytest_hwbench.verdict import judge, sites, work
+from pytest_hwbench.verdict import judge, work
 from pytest_hwbench.verdict.metrics import broken_limits
 
 

@@ -1,15 +1,16 @@
 """From two measurements to a verdict, and from a verdict to a test's outcome."""
 
+from pytest_hwbench.diagnosis import causes as diagnosis
+from pytest_hwbench.diagnosis.timeline import without_one_offs
 from pytest_hwbench.records.judgement import Judgement, Method, Outcome, Policy, Verdict
 from pytest_hwbench.records.measurement import Key, Measurement, Observation
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.registry.metrics import JOB_SECONDS
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict import diagnosis, sharing, speed, training, work
+from pytest_hwbench.verdict import sharing, speed, training, work
 from pytest_hwbench.verdict.job import JOB_METRICS
 from pytest_hwbench.verdict.metrics import MetricComparison, broken_limits, worst
-from pytest_hwbench.verdict.timeline import without_one_offs
 
 _WARNED = ("machine-slower", "inconclusive", "no-baseline")
 

@@ -124,7 +124,7 @@ def _holds_libraries(folder: str) -> bool:
 def _workspace(module: str) -> Any:
     """A module of the workspace package that lies beside this file."""
     if _WORKSPACE not in sys.modules:
-        init = Path(__file__).parents[1] / "workspace/__init__.py"
+        init = Path(__file__).with_name("private") / "__init__.py"
         spec = spec_from_file_location(_WORKSPACE, init)
         assert spec
         sys.modules[_WORKSPACE] = module_from_spec(spec)

@@ -18,6 +18,7 @@ from pytest_hwbench.worker.counting.counter import WorkCounter
 from pytest_hwbench.worker.model_inputs import ModelInputs
 from pytest_hwbench.worker.own_time import LoneThread, OwnClock
 from pytest_hwbench.worker.preload import torch_import_seconds
+from pytest_hwbench.worker.private import uploads
 from pytest_hwbench.worker.profiler import Profiler
 from pytest_hwbench.worker.protocol import (
     Alive,
@@ -34,7 +35,6 @@ from pytest_hwbench.worker.protocol import (
 from pytest_hwbench.worker.recompilations import Recompilations
 from pytest_hwbench.worker.sampler import Sampler
 from pytest_hwbench.worker.stack import describe_stack, describe_variables
-from pytest_hwbench.workspace import uploads
 
 _TUNING_STEPS = 2
 _IDLE_SECONDS = 0.3

@@ -15,9 +15,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from pytest_hwbench.worker import processes
+from pytest_hwbench.worker.private.places import COMPILE_CACHES
 from pytest_hwbench.worker.protocol import Channel, Exited, Failed, Job, Started, free_port
 from pytest_hwbench.worker.rank import run_rank
-from pytest_hwbench.workspace.places import COMPILE_CACHES
 
 _LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 

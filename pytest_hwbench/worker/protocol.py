@@ -15,7 +15,7 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout, Shape
 from pytest_hwbench.precisions import Precision
 from pytest_hwbench.recording import Recorded
-from pytest_hwbench.workspace.view import View
+from pytest_hwbench.worker.private.view import View
 
 VERSION = 3
 """A ref that has its own pytest-hwbench must have the same, since its workers are its own."""

@@ -26,6 +26,8 @@ from pytest_hwbench.recording import start_recording
 from pytest_hwbench.registry.tasks import TASKS, task_for
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import StepClock
+from pytest_hwbench.worker.private import denials
+from pytest_hwbench.worker.private.view import View
 from pytest_hwbench.worker.probes import serve_probes
 from pytest_hwbench.worker.protocol import (
     Channel,
@@ -38,8 +40,6 @@ from pytest_hwbench.worker.protocol import (
     Started,
 )
 from pytest_hwbench.worker.source_lines import own_path
-from pytest_hwbench.workspace import denials
-from pytest_hwbench.workspace.view import View
 
 _NO_ROOM = (
     "out of memory",

@@ -11,8 +11,8 @@ from types import CodeType, FrameType
 import torch
 
 from pytest_hwbench.worker.boot import is_installed
+from pytest_hwbench.worker.private.view import original, project_root
 from pytest_hwbench.worker.protocol import SourceLine
-from pytest_hwbench.workspace.view import original, project_root
 
 _PACKAGE = original(Path(__file__).parent.parent)
 _INNER_SCOPES = re.compile(r"\.<locals>|\.<(\w+comp|genexpr|lambda)>")

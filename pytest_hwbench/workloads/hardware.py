@@ -13,8 +13,8 @@ from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.recording import record
+from pytest_hwbench.worker.private.view import is_real
 from pytest_hwbench.workloads.choices import chosen
-from pytest_hwbench.workspace.view import is_real
 
 BUS_FACTORS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 """Times (n - 1) / n, these turn bytes per second into nccl-tests' bus bandwidth."""

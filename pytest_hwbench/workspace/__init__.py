@@ -1,1 +1,1 @@
-"""What a side sees: its own files, and no way to change the user's."""
+"""What a side sees: its ref, its environment and its private files."""

@@ -8,11 +8,11 @@ import pytest
 from pytest_hwbench.cli import main
 from pytest_hwbench.cli.commits import CommitPairs
 from pytest_hwbench.cli.workspace import as_python_m, call_of
-from pytest_hwbench.launch import git
-from pytest_hwbench.launch.bisection import CommitRange
-from pytest_hwbench.launch.checkout import Checkout
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.verdict import judge
+from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace.bisection import CommitRange
+from pytest_hwbench.workspace.checkout import Checkout
 
 # What setuptools installs for an editable project: a finder that leads to the user's tree.
 EDITABLE = """

@@ -12,10 +12,10 @@ from pytest_hwbench import Case, Layout
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts, HostSettings
 from pytest_hwbench.engine.request import Request
-from pytest_hwbench.launch.side import Interpreter, Side, locate
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.verdict.counts import judge_counts
 from pytest_hwbench.worker.protocol import Job
+from pytest_hwbench.workspace.side import Interpreter, Side, locate
 
 pytestmark = pytest.mark.slow
 A100 = Case(device="a100", precision="bf16", batch_size=4)

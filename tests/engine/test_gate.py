@@ -13,10 +13,10 @@ from pytest_hwbench import Case, Layout
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.request import Deadline, NewBaseline, OtherSide, Request, StoredBaseline
-from pytest_hwbench.launch.side import Interpreter, Side, locate
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.worker.protocol import Job
+from pytest_hwbench.workspace.side import Interpreter, Side, locate
 
 ONE_RANK = Case(batch_size=4)
 TWO_RANKS = Case(batch_size=4, world_size=2)

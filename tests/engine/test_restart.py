@@ -10,10 +10,10 @@ from pytest_hwbench import Case
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.request import OtherSide, Request
-from pytest_hwbench.launch.side import Interpreter, Side, locate
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.verdict import confirmation, judge
 from pytest_hwbench.worker.protocol import Job
+from pytest_hwbench.workspace.side import Interpreter, Side, locate
 
 
 @pytest.fixture(scope="module")

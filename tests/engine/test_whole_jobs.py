@@ -12,11 +12,11 @@ from pytest_hwbench import Case
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.request import NewBaseline, OtherSide, Request, StoredBaseline
-from pytest_hwbench.launch.side import Interpreter, Side
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.reports.explanation import explain
 from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 
 class Scripts:

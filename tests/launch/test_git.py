@@ -3,7 +3,7 @@ import os
 import pytest
 
 from pytest_hwbench import HwbenchError
-from pytest_hwbench.launch import git
+from pytest_hwbench.workspace import git
 
 
 def test_export_gives_the_commit_and_leaves_the_repository_alone(project, tmp_path):

@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_hwbench import HwbenchError
-from pytest_hwbench.launch import git
-from pytest_hwbench.launch.side import Interpreter
+from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace.side import Interpreter
 
 EVERY_PROCESS = """
 import multiprocessing, subprocess, sys
@@ -144,7 +144,7 @@ def test_the_trees_code_does_not_run_by_its_path(sides, code):
 
 
 def test_an_install_that_lacks_the_change_under_test_is_refused(sides):
-    from pytest_hwbench.launch.sources import Sources
+    from pytest_hwbench.workspace.sources import Sources
 
     sides.write("python/mine")
     sides.copy("python/mine", origin=".")

@@ -1,8 +1,8 @@
 import pytest
 
-from pytest_hwbench.launch import pacing
-from pytest_hwbench.launch.pacing import Pace, Plan
-from pytest_hwbench.launch.runner import merge_ranks
+from pytest_hwbench.engine import pacing
+from pytest_hwbench.engine.pacing import Pace, Plan
+from pytest_hwbench.engine.runner import merge_ranks
 from pytest_hwbench.registry.devices import DEVICES
 from pytest_hwbench.worker.protocol import Turn
 

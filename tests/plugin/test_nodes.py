@@ -8,7 +8,7 @@ import pytest
 
 from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import Machine
-from pytest_hwbench.launch.nodes import launcher_command
+from pytest_hwbench.processes.nodes import launcher_command
 
 
 @pytest.fixture

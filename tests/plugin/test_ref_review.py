@@ -136,7 +136,7 @@ def test_an_upgrade_of_torch_fails_unless_the_ref_gets_its_own_interpreter(proje
     ],
 )
 def test_which_requirements_count_as_another_stack(tmp_path, name, old, new, changed):
-    from pytest_hwbench.plugin.requirements import changes
+    from pytest_hwbench.workspace.requirements import changes
 
     for side, text in (("ref", old), ("tree", new)):
         (tmp_path / side / name).parent.mkdir(parents=True)

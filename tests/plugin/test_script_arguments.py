@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 import pytest
 
 from pytest_hwbench import cli
-from pytest_hwbench.launch import arguments
-from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import FORMAT, write_record
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.verdict.judge import judge
+from pytest_hwbench.workspace import arguments
+from pytest_hwbench.workspace.side import Interpreter
 
 SCRIPT = """
 import torch

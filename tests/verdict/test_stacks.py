@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_hwbench.diagnosis.stacks import grown_lines
 from pytest_hwbench.records.profile import Line, Stack
-from pytest_hwbench.verdict.stacks import grown_lines
 
 
 def stacks(seconds, moved=0):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hwbench.workspace import landlock
+from pytest_hwbench.worker.private import landlock
 
 FORBID = (
     "echo 0 > /proc/sys/user/max_user_namespaces; "

@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_hwbench import Case
-from pytest_hwbench.launch import git
-from pytest_hwbench.launch.checkout import Checkout
-from pytest_hwbench.launch.private_files import PrivateFiles
-from pytest_hwbench.launch.side import Interpreter, Side
 from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace.checkout import Checkout
+from pytest_hwbench.workspace.private_files import PrivateFiles
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--ref")

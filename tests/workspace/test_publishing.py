@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from mock_servers import S3, Hub, Mlflow, Server, Wandb
 
-from pytest_hwbench import workspace
-from pytest_hwbench.workspace import trackers, uploads
-from pytest_hwbench.workspace.addresses import is_allowed
+from pytest_hwbench.worker import private as workspace
+from pytest_hwbench.worker.private import trackers, uploads
+from pytest_hwbench.worker.private.addresses import is_allowed
 
 # As in a launch, the package is loaded by its path, under another name.
 PRELUDE = f"""

@@ -182,9 +182,9 @@ def test_with_no_protection_a_script_runs_only_when_told_where_to_write(project,
     from dataclasses import replace
 
     from pytest_hwbench import Case, HwbenchError
-    from pytest_hwbench.launch import private_files, protection
-    from pytest_hwbench.launch.side import Interpreter, Side
     from pytest_hwbench.worker.protocol import Job
+    from pytest_hwbench.workspace import private_files, protection
+    from pytest_hwbench.workspace.side import Interpreter, Side
 
     monkeypatch.setattr(private_files, "protection", lambda _: protection.Protection("none"))
     job = Job(case=Case(), factory=None, script_arguments=[])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_hwbench.workspace.relocation import Relocation
+from pytest_hwbench.worker.private.relocation import Relocation
 
 LARGE = 11 * 2**20
 HARM = """

@@ -19,8 +19,8 @@ from pydantic import TypeAdapter
 from pytest_hwbench.debug import log
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware
-from pytest_hwbench.launch.agent import PREFIX, Agent, Fault, Reply, Request, encoded
-from pytest_hwbench.launch.workers import WorkerError
+from pytest_hwbench.processes.agent import PREFIX, Agent, Fault, Reply, Request, encoded
+from pytest_hwbench.processes.workers import WorkerError
 
 _NUMBERS = itertools.count()
 _EXIT_TIMEOUT_SECONDS = 30

@@ -11,12 +11,12 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
 from pytest_hwbench.hardware.telemetry import Monitor
-from pytest_hwbench.launch.servers import ForkServer, ServerPool
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import Workers
+from pytest_hwbench.processes.servers import ForkServer, ServerPool
+from pytest_hwbench.processes.workers import Workers
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.simulator.gpus import SIMULATED_DRIVER, SimulatedGpus
 from pytest_hwbench.worker.protocol import Order, Ready, Turn
+from pytest_hwbench.workspace.side import Side
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,14 +8,14 @@ from statistics import fmean
 from typing import cast
 
 from pytest_hwbench.case import Case
+from pytest_hwbench.engine.recorded import RecordedValues
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.host import Host
-from pytest_hwbench.launch.recorded import RecordedValues
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, Workers, with_output
+from pytest_hwbench.processes.host import Host
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, Workers, with_output
 from pytest_hwbench.records.measurement import Launch, Telemetry, Work
 from pytest_hwbench.records.profile import Recompilation
 from pytest_hwbench.worker.protocol import Order, Turn
+from pytest_hwbench.workspace.side import Side
 
 _COMPILING_STEPS = 2
 _CAPTURING_STEPS = 3

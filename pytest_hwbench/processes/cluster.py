@@ -15,15 +15,15 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.telemetry import combine
-from pytest_hwbench.launch import agent
-from pytest_hwbench.launch.examination import Examination
-from pytest_hwbench.launch.host import Allocation, RunningLaunch
-from pytest_hwbench.launch.nodes import Node, ask, launcher_command
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
+from pytest_hwbench.processes import agent
+from pytest_hwbench.processes.examination import Examination
+from pytest_hwbench.processes.host import Allocation, RunningLaunch
+from pytest_hwbench.processes.nodes import Node, ask, launcher_command
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS
 from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn
+from pytest_hwbench.workspace.side import Side
 
 DEFAULT_LAUNCHER = "ssh -o BatchMode=yes -o ServerAliveInterval=5 {host} {command}"
 _TIMEOUT_SECONDS = 120

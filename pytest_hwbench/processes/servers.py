@@ -11,11 +11,11 @@ from dataclasses import asdict, replace
 
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.private_files import PrivateFiles
-from pytest_hwbench.launch.side import Side
 from pytest_hwbench.scratch import check_room, lifeline
+from pytest_hwbench.worker.private.view import Entry
 from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, TORCH_ONLY, Job
-from pytest_hwbench.workspace.view import Entry
+from pytest_hwbench.workspace.private_files import PrivateFiles
+from pytest_hwbench.workspace.side import Side
 
 _IMPORT_TIMEOUT_SECONDS = 600
 _EXIT_TIMEOUT_SECONDS = 90

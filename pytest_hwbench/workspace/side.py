@@ -12,10 +12,10 @@ from typing import Any
 
 import pytest_hwbench
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.sources import Sources
 from pytest_hwbench.worker import boot
+from pytest_hwbench.worker.private.view import MIRROR_VARIABLE, Entry, Method, original
 from pytest_hwbench.worker.protocol import Factory, Job
-from pytest_hwbench.workspace.view import MIRROR_VARIABLE, Entry, Method, original
+from pytest_hwbench.workspace.sources import Sources
 
 # A benchmark file imports pytest, which another interpreter need not have. All are pure Python.
 _PYTEST_PACKAGES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
@@ -28,7 +28,7 @@ class Ref:
     project: str
     """The top of the working tree."""
     folder: str
-    """Where launch/checkout.py has prepared the commit."""
+    """Where workspace/checkout.py has prepared the commit."""
     method: Method
 
     @property

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch import git
+from pytest_hwbench.workspace import git
 
 Mark = Literal["good", "bad", "skip"]
 

@@ -8,23 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median
 
-from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch import pacing
-from pytest_hwbench.launch.host import Host
-from pytest_hwbench.launch.prober import Prober
-from pytest_hwbench.launch.runner import (
+from pytest_hwbench.engine import pacing
+from pytest_hwbench.engine.prober import Prober
+from pytest_hwbench.engine.runner import (
     KEPT_RECOMPILATIONS,
     merge_ranks,
     recompilations,
     rounded,
     set_up_timeout,
 )
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, WorkerError
+from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.processes.host import Host
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, WorkerError
 from pytest_hwbench.records.profile import Recompilation
 from pytest_hwbench.records.watch import SETTLING_STEPS, Watch
+from pytest_hwbench.worker.private.places import Places
 from pytest_hwbench.worker.protocol import Order, StackTime, Turn
-from pytest_hwbench.workspace.places import Places
+from pytest_hwbench.workspace.side import Side
 
 MAX_STEPS = 50_000
 _LEAST_TURN_SECONDS = 0.1

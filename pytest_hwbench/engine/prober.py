@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import fmean
 
-from pytest_hwbench.launch.host import Host
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS
+from pytest_hwbench.processes.host import Host
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS
 from pytest_hwbench.worker.protocol import Order
+from pytest_hwbench.workspace.side import Side
 
 _PROBE_TIMEOUT_SECONDS = 300
 _PROBE_TURNS_APART = 20

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pytest_hwbench import workspace
 from pytest_hwbench.scratch import check_room, scratch_folder
-from pytest_hwbench.workspace import landlock
-from pytest_hwbench.workspace.view import Method
+from pytest_hwbench.worker.private import landlock
+from pytest_hwbench.worker.private.view import Method
 
-_TRIAL = "import sys; sys.path.append(sys.argv.pop(1)); import workspace.trial as t; t.main()"
+_TRIAL = "import sys; sys.path.append(sys.argv.pop(1)); import private.trial as t; t.main()"
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def protection(project: Path) -> Protection:
 @cache
 def _tried(project: Path, temporary: str) -> Protection:
     """No setting tells: a seccomp profile, AppArmor or either file system can forbid overlays."""
-    package = Path(workspace.__file__).parents[1]
+    package = Path(landlock.__file__).parents[1]
     with scratch_folder(parent=Path(temporary)) as folder:
         trial = subprocess.run(
             [sys.executable, "-I", "-S", "-B", "-c", _TRIAL, package, project, folder],

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from pytest_hwbench.launch import git
-from pytest_hwbench.workspace.survey import entries_of, is_environment
+from pytest_hwbench.worker.private.survey import entries_of, is_environment
+from pytest_hwbench.workspace import git
 
 _MOST_SEARCHED_FILES = 5000
 _CODE_SUFFIXES = {".py", ".pyc", ".so"}

@@ -6,16 +6,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from statistics import stdev
 
+from pytest_hwbench.engine import pacing
+from pytest_hwbench.engine.pacing import Pace, Plan
+from pytest_hwbench.engine.prober import Prober
+from pytest_hwbench.engine.runner import Runner, Step
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch import pacing
-from pytest_hwbench.launch.host import Allocation, Host
-from pytest_hwbench.launch.pacing import Pace, Plan
-from pytest_hwbench.launch.prober import Prober
-from pytest_hwbench.launch.runner import Runner, Step
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import WorkerError
+from pytest_hwbench.processes.host import Allocation, Host
+from pytest_hwbench.processes.workers import WorkerError
 from pytest_hwbench.records.measurement import Launch, RecordedMetric, Work
 from pytest_hwbench.worker.protocol import Ready
+from pytest_hwbench.workspace.side import Side
 
 _SHARED_MEMORY_LIMIT = 0.8
 _PAIRED_TURNS_A_PROBE = 7

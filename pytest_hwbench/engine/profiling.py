@@ -5,14 +5,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from statistics import median
 
-from pytest_hwbench.launch import pacing
-from pytest_hwbench.launch.rounds import Rounds
-from pytest_hwbench.launch.runner import ScriptEnded, rounded
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.watching import WatchedLaunch
+from pytest_hwbench.engine import pacing
+from pytest_hwbench.engine.rounds import Rounds
+from pytest_hwbench.engine.runner import ScriptEnded, rounded
+from pytest_hwbench.engine.watching import WatchedLaunch
 from pytest_hwbench.records.profile import Counts, JobProfile, Profile, Rank, Site, Stack
 from pytest_hwbench.registry.metrics import HOST_SYNCS, KERNEL_LAUNCHES
 from pytest_hwbench.worker.protocol import Order, RankCounts, StackTime
+from pytest_hwbench.workspace.side import Side
 
 COUNTED_STEPS = 10
 _SKIPPED_STEPS_A_TURN = 50

@@ -29,7 +29,7 @@ class View:
     method: Method
     project: str
     checkout: str | None = None
-    """For another ref, the folder that launch/checkout.py has prepared."""
+    """For another ref, the folder that workspace/checkout.py has prepared."""
     real: tuple[str, ...] = ()
     """Where writes reach the real files."""
     named: tuple[str, ...] = ()

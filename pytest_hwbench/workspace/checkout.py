@@ -12,17 +12,17 @@ from pathlib import Path
 
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch import git
-from pytest_hwbench.launch.differences import Differences, differences
-from pytest_hwbench.launch.protection import protection
-from pytest_hwbench.launch.side import Interpreter, Ref
-from pytest_hwbench.launch.sources import Sources
 from pytest_hwbench.scratch import scratch_folder, writing_in
 from pytest_hwbench.worker.boot import is_installed
-from pytest_hwbench.workspace import overlay
-from pytest_hwbench.workspace.mirror import PROJECT_ENTRIES, Mirror
-from pytest_hwbench.workspace.places import CACHE_VARIABLES, Places
-from pytest_hwbench.workspace.view import changes_of, layer_of, refusals_of
+from pytest_hwbench.worker.private import overlay
+from pytest_hwbench.worker.private.mirror import PROJECT_ENTRIES, Mirror
+from pytest_hwbench.worker.private.places import CACHE_VARIABLES, Places
+from pytest_hwbench.worker.private.view import changes_of, layer_of, refusals_of
+from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace.differences import Differences, differences
+from pytest_hwbench.workspace.protection import protection
+from pytest_hwbench.workspace.side import Interpreter, Ref
+from pytest_hwbench.workspace.sources import Sources
 
 
 class Checkout:

@@ -17,9 +17,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from pytest_hwbench.debug import log
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.servers import ForkServer
+from pytest_hwbench.processes.servers import ForkServer
 from pytest_hwbench.scratch import DiskFull, check_room
 from pytest_hwbench.worker import processes
+from pytest_hwbench.worker.private import denials
 from pytest_hwbench.worker.protocol import (
     Alive,
     Compiling,
@@ -32,7 +33,6 @@ from pytest_hwbench.worker.protocol import (
     Started,
     Turn,
 )
-from pytest_hwbench.workspace import denials
 
 PREPARATION_TIMEOUT_SECONDS = 3600
 """The longest wait for a compilation, or for real data to be fetched and prepared."""

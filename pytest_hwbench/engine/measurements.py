@@ -6,10 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pytest_hwbench.case import Case
-from pytest_hwbench.launch.arguments import recorded_arguments
-from pytest_hwbench.launch.host import Allocation
-from pytest_hwbench.launch.rounds import LaunchResult
-from pytest_hwbench.launch.side import Side
+from pytest_hwbench.engine.rounds import LaunchResult
+from pytest_hwbench.processes.host import Allocation
 from pytest_hwbench.records.measurement import (
     Environment,
     Hardware,
@@ -20,6 +18,8 @@ from pytest_hwbench.records.measurement import (
     Work,
 )
 from pytest_hwbench.worker.protocol import Ready
+from pytest_hwbench.workspace.arguments import recorded_arguments
+from pytest_hwbench.workspace.side import Side
 
 
 @dataclass(frozen=True, kw_only=True)

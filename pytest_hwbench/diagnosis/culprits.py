@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from pytest_hwbench.diagnosis.stacks import Growth, grown_lines
 from pytest_hwbench.records.judgement import Culprit
 from pytest_hwbench.records.profile import JobProfile, LineProfile, Profile, Recompilation, Stack
 from pytest_hwbench.units import quantity
-from pytest_hwbench.verdict.stacks import Growth, grown_lines
 
 _LEAST_SHARE = 0.25
 _SHOWN_LINES = 3

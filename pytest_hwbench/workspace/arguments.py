@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_hwbench.launch.side import Interpreter
 from pytest_hwbench.redaction import redact_command
+from pytest_hwbench.workspace.side import Interpreter
 
 
 def recorded_arguments(words: Sequence[str], interpreter: Interpreter) -> list[str]:

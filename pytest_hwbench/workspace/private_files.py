@@ -12,15 +12,12 @@ from pathlib import Path
 
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.launch.protection import protection
-from pytest_hwbench.launch.side import Interpreter, Side
 from pytest_hwbench.scratch import remove, scratch_folder, writing_in
-from pytest_hwbench.worker.protocol import SIMULATED_GPUS, Factory, Job
-from pytest_hwbench.workspace import trackers, uploads
-from pytest_hwbench.workspace.mirror import CACHE_ENTRIES, PROJECT_ENTRIES, Mirror
-from pytest_hwbench.workspace.places import CACHE_VARIABLES, Places
-from pytest_hwbench.workspace.relocation import Relocation
-from pytest_hwbench.workspace.view import (
+from pytest_hwbench.worker.private import trackers, uploads
+from pytest_hwbench.worker.private.mirror import CACHE_ENTRIES, PROJECT_ENTRIES, Mirror
+from pytest_hwbench.worker.private.places import CACHE_VARIABLES, Places
+from pytest_hwbench.worker.private.relocation import Relocation
+from pytest_hwbench.worker.private.view import (
     MIRROR_VARIABLE,
     PROJECT_VARIABLE,
     REAL_VARIABLE,
@@ -28,6 +25,9 @@ from pytest_hwbench.workspace.view import (
     View,
     refusals_of,
 )
+from pytest_hwbench.worker.protocol import SIMULATED_GPUS, Factory, Job
+from pytest_hwbench.workspace.protection import protection
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 _STORAGE_CHECKS = ("pytest_hwbench.workloads.hardware", "pytest_hwbench.workloads.health_checks")
 _ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[=:,]))/[^=:,]+")

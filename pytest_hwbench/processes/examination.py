@@ -15,14 +15,14 @@ from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.pool import Pool
 from pytest_hwbench.hardware.telemetry import Monitor, summarize
-from pytest_hwbench.launch.host import LocalHost
-from pytest_hwbench.launch.side import Interpreter, Side
-from pytest_hwbench.launch.workers import PREPARATION_TIMEOUT_SECONDS, WorkerError, Workers
+from pytest_hwbench.processes.host import LocalHost
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, WorkerError, Workers
 from pytest_hwbench.records.health import HostSamples, Sampled
 from pytest_hwbench.registry.devices import DEVICES, drivers
 from pytest_hwbench.simulator.gpus import SIMULATED_DRIVER
 from pytest_hwbench.verdict.pairs import schedule
 from pytest_hwbench.worker.protocol import Factory, Job, Order, Turn
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 LOAD_SECONDS = {"small": 10.0, "full": 60.0}
 _MOST_CPU_RANKS = 4

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from statistics import median
 
+from pytest_hwbench.diagnosis import culprits, sites
+from pytest_hwbench.diagnosis.timeline import Timeline, milliseconds
 from pytest_hwbench.records.judgement import Culprit, Judgement
 from pytest_hwbench.records.measurement import POWER_CAP, Measurement
 from pytest_hwbench.records.profile import Counts, Operator, Phase, Profile, Recompilation
@@ -13,8 +15,6 @@ from pytest_hwbench.registry.metrics import (
     METRICS,
     PEAK_MEMORY,
 )
-from pytest_hwbench.verdict import culprits, sites
-from pytest_hwbench.verdict.timeline import Timeline, milliseconds
 from pytest_hwbench.verdict.training import new_fallbacks
 
 # Shares of the time that a step gained.

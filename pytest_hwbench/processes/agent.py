@@ -20,13 +20,13 @@ from pytest_hwbench import debug, redaction
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
-from pytest_hwbench.launch.examination import Examination, Examiner
-from pytest_hwbench.launch.host import Allocation, LocalHost
-from pytest_hwbench.launch.side import Side
-from pytest_hwbench.launch.workers import WorkerError, Workers
+from pytest_hwbench.processes.examination import Examination, Examiner
+from pytest_hwbench.processes.host import Allocation, LocalHost
+from pytest_hwbench.processes.workers import WorkerError, Workers
 from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn, free_port
+from pytest_hwbench.workspace.side import Side
 
 VERSION = 5
 """Of the requests and answers below."""

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from pytest_hwbench.case import Case
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine, check_support
-from pytest_hwbench.launch.host import Allocation, LocalHost
-from pytest_hwbench.launch.servers import ForkServer, ServerPool
-from pytest_hwbench.launch.side import Side
+from pytest_hwbench.processes.host import Allocation, LocalHost
+from pytest_hwbench.processes.servers import ForkServer, ServerPool
 from pytest_hwbench.records.counts import ANY_HOST
 from pytest_hwbench.simulator.gpus import SIMULATED_DRIVER, SimulatedGpus
+from pytest_hwbench.workspace.side import Side
 
 _VARIABLES = {
     "HWBENCH_COUNTING": "1",

@@ -1,0 +1,1 @@
+"""From timelines, stacks, operators and counts to the causes of a regression."""

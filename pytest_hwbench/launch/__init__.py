@@ -1,1 +1,0 @@
-"""Starting, pacing and ending workers."""

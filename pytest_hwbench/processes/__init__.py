@@ -1,0 +1,1 @@
+"""Starting, pausing and ending process trees, here or on other nodes."""

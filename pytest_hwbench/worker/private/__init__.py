@@ -1,0 +1,1 @@
+"""Inside a launch: private files, and holding back what it would publish."""
