@@ -18,8 +18,9 @@ from pytest_hwbench.processes.examination import (
     Speeds,
     case_for,
     checking,
-    first_line,
+    examine_node,
 )
+from pytest_hwbench.processes.workers import WorkerError
 from pytest_hwbench.records.health import HealthReport, HostSamples, Sampled
 from pytest_hwbench.records.health_past import PastStore
 from pytest_hwbench.verdict.fleet import diagnose_fleet
@@ -132,7 +133,7 @@ class _Fleet:
         asked = replace(self._asked, name=name)
         seconds = (asked.seconds or max(LOAD_SECONDS.values())) + _STAGES * asked.timeout
         try:
-            return self._cluster.among(name).examine(asked, seconds)
+            return self._cluster.among(name).call(examine_node, seconds, asked=asked)
         except HwbenchError as error:
             part = Sampled(kind="host", host=name, name=name, model="", **_failure(error))
             return HostSamples(backend="", parts=[part])
@@ -164,8 +165,6 @@ class _Fleet:
 
 
 def _failure(error: HwbenchError) -> dict[str, Any]:
-    said = str(error).partition("launcher's last output ---\n")[2].strip().rpartition("\n")[2]
-    return {
-        "error": first_line(error) + (f": {said}" if said else ""),
-        "hung": bool(getattr(error, "stalled_seconds", None)),
-    }
+    if isinstance(error, WorkerError):
+        return {"error": error.summary, "hung": bool(error.stalled_seconds)}
+    return {"error": str(error)}

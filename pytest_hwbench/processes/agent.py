@@ -11,6 +11,7 @@ import signal
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import validate_call
@@ -20,15 +21,13 @@ from pytest_hwbench import debug, redaction
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
-from pytest_hwbench.processes.examination import Examination, Examiner
 from pytest_hwbench.processes.host import Allocation, LocalHost
 from pytest_hwbench.processes.workers import WorkerError, Workers
-from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn, free_port
 from pytest_hwbench.workspace.side import Side
 
-VERSION = 5
+VERSION = 6
 """Of the requests and answers below."""
 
 PREFIX = b"hwbench-agent: "
@@ -70,6 +69,8 @@ class Fault:
     lost: bool = False
     of_files: bool = False
     stalled_seconds: float | None = None
+    summary: str = ""
+    output: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +119,10 @@ class Agent:
     def preload(self, sides: list[Side], wait: bool, afresh: bool) -> None:
         self._host.preload(list(map(_side, sides)), wait=wait, afresh=afresh)
 
-    def examine(self, asked: Examination) -> HostSamples:
-        return Examiner(self._host, asked, lambda _: _give_up_if_asked()).run()
+    def call(self, function: str, arguments: dict[str, Any]) -> Any:
+        """Run a function, given as `module:name`. See `Cluster.call`."""
+        checked = validate_call(config={"arbitrary_types_allowed": True})(resolve_name(function))
+        return checked(self._host, _give_up_if_asked, **arguments)
 
     def free_port(self) -> int:
         return free_port()
@@ -187,6 +190,8 @@ def main() -> None:
                     died=isinstance(error, WorkerError) and error.died,
                     of_files=isinstance(error, WorkerError) and error.of_files,
                     stalled_seconds=getattr(error, "stalled_seconds", None),
+                    summary=getattr(error, "summary", ""),
+                    output=getattr(error, "output", ""),
                 )
                 reply = Reply(error=fault)
             sys.stdout.buffer.write(b"\n" + PREFIX + encoded(replace(reply, number=request.number)))

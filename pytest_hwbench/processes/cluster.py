@@ -9,24 +9,26 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter
 
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.telemetry import combine
 from pytest_hwbench.processes import agent
-from pytest_hwbench.processes.examination import Examination
 from pytest_hwbench.processes.host import Allocation, RunningLaunch
 from pytest_hwbench.processes.nodes import Node, ask, launcher_command
 from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS
-from pytest_hwbench.records.health import HostSamples
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn
 from pytest_hwbench.workspace.side import Side
 
 DEFAULT_LAUNCHER = "ssh -o BatchMode=yes -o ServerAliveInterval=5 {host} {command}"
 _TIMEOUT_SECONDS = 120
+
+T = TypeVar("T")
 
 
 class Cluster:
@@ -57,10 +59,16 @@ class Cluster:
         part._hosts = hosts
         return part
 
-    def examine(self, asked: Examination, timeout: float) -> HostSamples:
-        """Have the first node examine itself."""
-        found: list[HostSamples] = ask("examine", {self._nodes(1)[0]: {"asked": asked}}, timeout)
-        return found[0]
+    def call(self, function: Callable[..., T], timeout: float, **arguments: Any) -> T:
+        """Run `function(host, check_in, **arguments)` on the first node, which imports it by name.
+
+        `host` is that node's `LocalHost`. `check_in()` raises once the caller has given up. The
+        arguments and the result travel as JSON, and are rebuilt from the function's annotations.
+        """
+        request = {"function": f"{function.__module__}:{function.__name__}", "arguments": arguments}
+        [result] = ask("call", {self._nodes(1)[0]: request}, timeout)
+        adapter: TypeAdapter[T] = TypeAdapter(get_type_hints(function)["return"])
+        return adapter.validate_python(result)
 
     def hang_up(self) -> None:
         """Tell every agent to end, without waiting for any."""

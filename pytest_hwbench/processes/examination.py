@@ -57,10 +57,9 @@ def case_for(backend: str, **fields: Any) -> Case:
     return Case(device=backend, scale=scale, **fields)
 
 
-def first_line(error: Exception) -> str:
-    """With the last line too, where that is a traceback's cause."""
-    first, *rest = str(error).partition("\n--- ")[0].strip().split("\n")
-    return f"{first} ... {rest[-1]}" if rest else first
+def examine_node(host: LocalHost, check_in: Callable[[], None], asked: Examination) -> HostSamples:
+    """What a node's agent runs."""
+    return Examiner(host, asked, lambda _: check_in()).run()
 
 
 @dataclass
@@ -160,7 +159,7 @@ class Examiner:
                     try:
                         action(device)
                     except WorkerError as error:
-                        errors[device] = first_line(error)
+                        errors[device] = error.summary
 
             on_each(lambda x: launches[x].collect(self._set_up_timeout))
             start, rounds = time.monotonic(), 0
@@ -258,7 +257,7 @@ class Examiner:
             model=f"{len(ids)} x {pool.name} with {self._host.machine.cpu_model}",
             samples=samples,
             units=dict.fromkeys(samples, "B/s"),
-            error=f"its collectives or its disk failed: {first_line(error)}" if error else None,
+            error=f"its collectives or its disk failed: {error.summary}" if error else None,
             hung=bool(error and error.stalled_seconds),
         )
         for index, each in enumerate(pairs if ranks else []):

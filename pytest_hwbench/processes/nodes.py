@@ -87,9 +87,15 @@ class Node:
         self._errors.seek(0)
         said = self._errors.read().decode(errors="replace").strip()[-2000:]
         output = f"\n--- its launcher's last output ---\n{said}" if said else ""
-        return Reply(
-            error=Fault(message=f"it {how}{output}", lost=True, stalled_seconds=silent_seconds)
+        summary = f"it {how}: {said.splitlines()[-1]}" if said else f"it {how}"
+        fault = Fault(
+            message=f"it {how}{output}",
+            lost=True,
+            stalled_seconds=silent_seconds,
+            summary=summary,
+            output=said,
         )
+        return Reply(error=fault)
 
     def hang_up(self) -> None:
         self._input.close()
@@ -149,6 +155,8 @@ def ask(
             crowded=error.crowded,
             stalled_seconds=error.stalled_seconds,
             of_files=error.of_files,
+            summary=f"node {node.host}: {error.summary or error.message}",
+            output=error.output,
         )
     return [_result_of(name).validate_python(answers[node].value) for node in requests]
 

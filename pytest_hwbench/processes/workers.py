@@ -18,6 +18,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pytest_hwbench.debug import log
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.processes.servers import ForkServer
+from pytest_hwbench.redaction import redact
 from pytest_hwbench.scratch import DiskFull, check_room
 from pytest_hwbench.worker import processes
 from pytest_hwbench.worker.private import denials
@@ -60,8 +61,14 @@ class WorkerError(HwbenchError):
         stalled_seconds: float | None = None,
         script_steps: int | None = None,
         of_files: bool = False,
+        summary: str = "",
+        output: str = "",
     ) -> None:
         super().__init__(message)
+        self.summary = _one_line(redact(summary or message))
+        """One line: who failed, and the last line of the cause."""
+        self.output = redact(output)
+        """The end of what the workers or their launcher printed."""
         self.crowded = crowded
         """Whether it might have worked with the device to itself."""
         self.died = died
@@ -188,7 +195,10 @@ class Workers:
         try:
             check_room(Path(self._job.folder).parent, failure)
         except DiskFull as error:
-            raise WorkerError(f"{error}\n{failure}".strip(), of_files=True) from None
+            message = f"{error}\n{failure}".strip()
+            raise WorkerError(
+                message, of_files=True, summary=str(error), output=self.last_output()
+            ) from None
 
     def _blame_files(self, error: WorkerError) -> None:
         if error.of_files:
@@ -305,34 +315,38 @@ class Workers:
         if not self._exit and (gone := self._pids.keys() - self._living_ranks()):
             # torchrun reports only other statuses.
             self._exit = Exited(rank=self._first_rank + min(gone), code=0)
+        output = self.last_output()
         if self._exit:
             who = self._who([self._exit.rank - self._first_rank])
             message = f"{who} {_ending(self._exit.code)}"
-            return WorkerError(with_output(message, self.last_output()), died=True)
+            return WorkerError(
+                with_output(message, output), died=True, summary=message, output=output
+            )
         rank, error = self._errors[0]
         how = "ran out of room on its device" if error.crowded else "failed"
         message = f"{self._who([rank])} {how}: {error.message}"
         return WorkerError(
-            with_output(message, self.last_output()),
+            with_output(message, output),
             crowded=error.crowded,
             script_steps=error.script_steps,
             of_files=error.refused,
+            summary=message,
+            output=output,
         )
 
     def _hang(self, timeout: float) -> WorkerError:
         silent = [rank for rank, replies in enumerate(self._replies) if not replies]
         step = "step" if self._job.script_arguments is None else "optimizer step"
-        message = with_output(
-            f"{self._who(silent)} hung: no {step} ended in {timeout:.3g} s (see --hw-timeout)",
-            self.last_output(),
-        )
+        summary = f"{self._who(silent)} hung: no {step} ended in {timeout:.3g} s (see --hw-timeout)"
+        output = self.last_output()
+        message = with_output(summary, output)
         for rank in sorted(self._living_ranks() & set(silent))[:_SHOWN_STACKS]:
             self._output = b""
             processes.send([self._pids[rank]], signal.SIGUSR1)  # It prints its stack.
             self._drain(0.2)
             frames = self._output.decode(errors="replace").splitlines()[:_SHOWN_FRAMES]
             message += "\n".join([f"\n--- where rank {self._first_rank + rank} is ---", *frames])
-        return WorkerError(message, stalled_seconds=timeout)
+        return WorkerError(message, stalled_seconds=timeout, summary=summary, output=output)
 
     def _living_ranks(self) -> set[int]:
         living = self.pids
@@ -346,6 +360,12 @@ class Workers:
 
 def with_output(message: str, output: str) -> str:
     return f"{message}\n--- its last output ---\n{output}" if output else message
+
+
+def _one_line(text: str) -> str:
+    """The first line and the last, which in a traceback is the exception."""
+    first, *rest = text.strip().split("\n")
+    return f"{first} ... {rest[-1]}" if rest else first
 
 
 def _ending(code: int | None) -> str:
