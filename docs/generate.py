@@ -13,10 +13,10 @@ from typing import Any, get_args
 
 import pytest_hwbench
 from pytest_hwbench.cli import _COMMANDS
+from pytest_hwbench.health.records import HealthReport
 from pytest_hwbench.options import GROUPS, Options
 from pytest_hwbench.records.base import Record
 from pytest_hwbench.records.baselines import Baseline, CountBaseline
-from pytest_hwbench.records.health import HealthReport
 from pytest_hwbench.records.results import Results
 from pytest_hwbench.registry.metrics import METRICS
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from pytest_hwbench.health.blame import diagnose_fleet
+from pytest_hwbench.health.examination import schedule
+from pytest_hwbench.health.records import HealthReport, Sampled
+from pytest_hwbench.health.slowness import rounds_needed
 from pytest_hwbench.records.baselines import read_measurements
-from pytest_hwbench.records.health import HealthReport, Sampled
 from pytest_hwbench.scratch import scratch_folder
-from pytest_hwbench.verdict.fleet import diagnose_fleet
-from pytest_hwbench.verdict.health import rounds_needed
-from pytest_hwbench.verdict.pairs import schedule
 
 _NODES, _CARDS = 1024, 8
 _BAD_NODES = {"n17": "card", "n400": "network", "n1001": "network"}

@@ -66,12 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from pytest_hwbench.cli.outputs import check_outputs, finishing
-    from pytest_hwbench.engine.health import HealthRequest, examine
     from pytest_hwbench.engine.hosts import HostSettings
+    from pytest_hwbench.health.fleet import HealthRequest, examine
+    from pytest_hwbench.health.report import health_page, health_text
     from pytest_hwbench.processes.signals import unwinding_on
     from pytest_hwbench.records.files import write_record, write_text
     from pytest_hwbench.reports import outputs as files
-    from pytest_hwbench.reports.health import health_text
 
     if arguments.simulate and arguments.hosts:
         raise HwbenchError("simulated GPUs are all on this host: leave out --hw-hosts")
@@ -96,16 +96,15 @@ def run(arguments: argparse.Namespace) -> int:
         past=arguments.past,
         forget_past=arguments.forget_past,
     )
+    progress = _Progress()
     with unwinding_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        report = examine(request, _Progress().show).redacted()
+        report = examine(request, progress.show).redacted()
     with finishing():
-        print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+        progress.clear()
         print(health_text(report, verbose=arguments.verbose), flush=True)
         if arguments.json:
             write_record(arguments.json, report)
         if arguments.html:
-            from pytest_hwbench.reports.page.health import health_page
-
             write_text(arguments.html, health_page(report))
     return int(bool(report.suspects))
 
@@ -115,6 +114,10 @@ class _Progress:
 
     def __init__(self) -> None:
         self._shown_at = time.monotonic()
+
+    def clear(self) -> None:
+        if sys.stderr.isatty():
+            self.show("")
 
     def show(self, text: str) -> None:
         if sys.stderr.isatty():

@@ -29,7 +29,7 @@ from pytest_hwbench.worker.protocol import SIMULATED_GPUS, Factory, Job
 from pytest_hwbench.workspace.protection import protection
 from pytest_hwbench.workspace.side import Interpreter, Side
 
-_STORAGE_CHECKS = ("pytest_hwbench.workloads.hardware", "pytest_hwbench.workloads.health_checks")
+_STORAGE_CHECKS = ("pytest_hwbench.workloads.hardware", "pytest_hwbench.health.checks")
 _ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[=:,]))/[^=:,]+")
 
 

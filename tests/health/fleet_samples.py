@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pytest_hwbench.records.health import Sampled
-from pytest_hwbench.verdict.health import rounds_needed
+from pytest_hwbench.health.records import Sampled
+from pytest_hwbench.health.slowness import rounds_needed
 
 ROUNDS = rounds_needed(64)
 

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_hwbench import HwbenchError
-from pytest_hwbench.records.health_past import PastStore
-from pytest_hwbench.reports.health import health_text
-from pytest_hwbench.reports.page.health import health_page
-from pytest_hwbench.verdict.fleet import diagnose_fleet
-from pytest_hwbench.verdict.health import rounds_needed
-from pytest_hwbench.verdict.pairs import schedule
+from pytest_hwbench.health.blame import diagnose_fleet
+from pytest_hwbench.health.examination import schedule
+from pytest_hwbench.health.records import PastStore
+from pytest_hwbench.health.report import health_page, health_text
+from pytest_hwbench.health.slowness import rounds_needed
 
 
 def blamed(parts, past=None):

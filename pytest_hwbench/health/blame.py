@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from statistics import median
 
+from pytest_hwbench.health.records import Health, HealthReport, Judged, PastSpeeds, Sampled
+from pytest_hwbench.health.slowness import THRESHOLDS, judge_parts
 from pytest_hwbench.records.files import FORMAT
-from pytest_hwbench.records.health import Health, HealthReport, Judged, Sampled
-from pytest_hwbench.verdict.health import THRESHOLDS, PastSpeeds, judge_parts
 
-_DEVICES = ("core", "accelerator")
 _EVEN_SHARE = 0.7
 
 
@@ -20,18 +19,19 @@ def diagnose_fleet(
     judged = judge_parts(parts, past, threshold)
     for index, verdict, reason in [*_failures(parts), *_wrong_answers(parts)]:
         judged[index] = _blamed(judged[index], verdict, reason)
-    devices = [part for part in judged if part.kind in _DEVICES]
+    devices = [part for part in judged if part.is_device]
     hosts = {part.host: part for part in judged if part.kind == "host"}
     for host in {part.host for part in devices if part.verdict != "healthy"} & hosts.keys():
         if hosts[host].verdict == "slow":  # A bad device holds back all that its host does.
             hosts[host] = hosts[host].model_copy(update={"verdict": "healthy", "evidence": []})
+    # A link's ends, by its host and their names. A link between hosts has no host.
     ends = {(part.host, part.name): part for part in devices}
     ends |= {("", host): part for host, part in hosts.items()}
     links = _trace_links([part for part in judged if part.kind == "link"], ends)
     return HealthReport(
         format=FORMAT,
         created_at=datetime.now(UTC).replace(microsecond=0),
-        devices=[part for part in ends.values() if part.kind in _DEVICES],
+        devices=[part for part in ends.values() if part.is_device],
         hosts=[part for part in ends.values() if part.kind == "host"],
         links=links,
         notes=list(dict.fromkeys(_limits(parts, past))),
@@ -50,23 +50,23 @@ def _with_even_links_alike(parts: Sequence[Sampled]) -> list[Sampled]:
     """
     speeds: defaultdict[str, list[float]] = defaultdict(list)
     for part in parts:
-        if part.kind == "link" and part.host:
+        if part.is_link_in_host:
             speeds[part.host] += [median(each) for each in part.samples.values()]
     uneven = set()
     for host, found in speeds.items():
         near = [x for x in found if abs(x / median(found) - 1) < THRESHOLDS["link"] / 2]
-        uneven.update([host] * (len(near) < _EVEN_SHARE * len(found)))
-    return [
-        part.model_copy(update={"model": f"{part.model}, {part.name}"})
-        if part.kind == "link" and part.host in uneven
-        else part
-        for part in parts
-    ]
+        if len(near) < _EVEN_SHARE * len(found):
+            uneven.add(host)
+    regrouped = list(parts)
+    for index, part in enumerate(parts):
+        if part.kind == "link" and part.host in uneven:
+            regrouped[index] = part.model_copy(update={"model": f"{part.model}, {part.name}"})
+    return regrouped
 
 
 def _failures(parts: Sequence[Sampled]) -> Iterator[tuple[int, Health, str]]:
     for index, part in enumerate(parts):
-        if part.error and part.kind in _DEVICES:
+        if part.error and part.is_device:
             yield index, "wrong", f"it gave no answer: {part.error}"
         elif part.error:
             yield index, "hung" if part.hung else "down", part.error
@@ -88,11 +88,8 @@ def _wrong_answers(parts: Sequence[Sampled]) -> Iterator[tuple[int, Health, str]
                 reason = "like devices disagree on a matrix product, and none has a majority"
                 yield index, "wrong", f"{reason}, so it may be this one or another"
             elif part.digest != usual:
-                yield (
-                    index,
-                    "wrong",
-                    f"its matrix product differs from that of {most:,} like devices",
-                )
+                reason = f"its matrix product differs from that of {most:,} like devices"
+                yield index, "wrong", reason
 
 
 def _trace_links(links: list[Judged], ends: dict[tuple[str, str], Judged]) -> list[Judged]:
@@ -111,16 +108,18 @@ def _trace_links(links: list[Judged], ends: dict[tuple[str, str], Judged]) -> li
             )
             ends[end] = _blamed(ends[end], "slow", reason)
 
-    def is_explained(link: Judged) -> bool:
-        return any(ends[link.host, name].verdict != "healthy" for name in link.ends)
-
-    return [x.model_copy(update={"evidence": []}) if is_explained(x) else x for x in links]
+    traced = list(links)
+    for index, link in enumerate(links):
+        # A link with a bad end keeps its verdict. Without evidence, it is no suspect of its own.
+        if any(ends[link.host, name].verdict != "healthy" for name in link.ends):
+            traced[index] = link.model_copy(update={"evidence": []})
+    return traced
 
 
 def _limits(parts: Sequence[Sampled], past: PastSpeeds) -> Iterator[str]:
     sizes = Counter(part.model for part in parts if part.samples)
     for part in parts:
-        if part.kind == "host" or not part.samples or (part.kind == "link" and part.host):
+        if part.kind == "host" or not part.samples or part.is_link_in_host:
             continue
         what = "link between hosts" if part.kind == "link" else part.model
         nouns = "cores" if part.kind == "core" else f"devices ({part.model})"

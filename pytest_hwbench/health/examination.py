@@ -15,22 +15,25 @@ from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.pool import Pool
 from pytest_hwbench.hardware.telemetry import Monitor, summarize
+from pytest_hwbench.health.records import HostSamples, Sampled
 from pytest_hwbench.processes.host import LocalHost
 from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, WorkerError, Workers
-from pytest_hwbench.records.health import HostSamples, Sampled
+from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.registry.devices import DEVICES, drivers
 from pytest_hwbench.simulator.gpus import SIMULATED_DRIVER
-from pytest_hwbench.verdict.pairs import schedule
 from pytest_hwbench.worker.protocol import Factory, Job, Order, Turn
 from pytest_hwbench.workspace.side import Interpreter, Side
 
 LOAD_SECONDS = {"small": 10.0, "full": 60.0}
 _MOST_CPU_RANKS = 4
+_ALL_PAIRS_UP_TO = 8
 _CHECKS = Factory(
-    module="pytest_hwbench.workloads.health_checks",
+    module="pytest_hwbench.health.checks",
     name="build",
-    file=str(Path(__file__).parents[1] / "workloads/health_checks.py"),
+    file=str(Path(__file__).with_name("checks.py")),
 )
+
+Pair = tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,16 +122,22 @@ class Examiner:
     def _name(self, device: str) -> str:
         if not self._case.traits.is_accelerator:
             return f"core {device}"
-        listed = [each.id for each in self._host.machine.accelerators(self._backend)[0]]
-        return f"{self._backend}:{device if device.isdecimal() else listed.index(device)}"
+        if device.isdecimal():
+            return f"{self._backend}:{device}"
+        accelerators, _ = self._host.machine.accelerators(self._backend)
+        ids = [each.id for each in accelerators]
+        return f"{self._backend}:{ids.index(device)}"
 
     def _lost(self) -> Iterator[Sampled]:
-        if self._case.traits.is_accelerator:
-            for error in self._host.machine.accelerators(self._backend)[0][0].lost_peers:
-                name = error.partition(" did")[0]
-                yield Sampled(
-                    kind="accelerator", host=self._asked.name, name=name, model="", error=error
-                )
+        """The devices that the driver counts, and that did not answer it."""
+        if not self._case.traits.is_accelerator:
+            return
+        accelerators, _ = self._host.machine.accelerators(self._backend)
+        for error in accelerators[0].lost_peers:
+            name = error.partition(" did")[0]
+            yield Sampled(
+                kind="accelerator", host=self._asked.name, name=name, model="", error=error
+            )
 
     def _launch(self, side: Side, pool: Pool, ids: Sequence[str], stack: ExitStack) -> Workers:
         cores = pool.cores_by_rank(ids) if self._case.traits.is_accelerator else ()
@@ -137,50 +146,58 @@ class Examiner:
 
     def _devices(self) -> list[Sampled]:
         """Each device has a launch of its own, so that one which fails stops no other."""
-        seconds, errors = self._asked.seconds or LOAD_SECONDS[self._case.scale], {}
         pools = {device: pool for pool in self._pools for device in pool.ids}
         speeds = {device: Speeds() for device in pools}
+        errors: dict[str, str] = {}
+        telemetry = {}
         self._show("starting a worker on each device")
         with ExitStack() as stack:
-            driver, environ = self._case.traits.driver, self._host.machine.environ
-            monitor = driver and stack.enter_context(closing(Monitor(driver, list(pools), environ)))
-            launches = {
-                device: self._launch(
-                    checking(self._case, "device", precisions=self._precisions(pool)),
-                    pool,
-                    [device],
-                    stack,
-                )
-                for device, pool in pools.items()
-            }
-
-            def on_each(action: Callable[[str], object]) -> None:
-                for device in [x for x in launches if x not in errors]:
-                    try:
-                        action(device)
-                    except WorkerError as error:
-                        errors[device] = error.summary
-
-            on_each(lambda x: launches[x].collect(self._set_up_timeout))
-            start, rounds = time.monotonic(), 0
-            while len(errors) < len(pools) and (
-                rounds < self._asked.rounds or time.monotonic() - start < seconds
-            ):
-                left = max(0, seconds - (time.monotonic() - start))
-                self._show(f"loading {len(pools):,} devices, about {left:.0f} s more")
-                on_each(lambda x: launches[x].send(Order(steps=1)))
-                on_each(lambda x: speeds[x].add(launches[x].end_turn(self._asked.timeout)[0]))
-                rounds += 1
-            window, ours = (start, time.monotonic()), {p for x in launches.values() for p in x.pids}
-            readings = monitor.readings(window[1]) if monitor else {}
+            monitor = None
+            if driver := self._case.traits.driver:
+                monitor = Monitor(driver, list(pools), self._host.machine.environ)
+                stack.callback(monitor.close)
+            launches = {}
+            for device, pool in pools.items():
+                side = checking(self._case, "device", precisions=self._precisions(pool))
+                launches[device] = self._launch(side, pool, [device], stack)
+            start, end = self._load(launches, speeds, errors)
+            if monitor:
+                ours = {pid for workers in launches.values() for pid in workers.pids}
+                for device, readings in monitor.readings(end).items():
+                    telemetry[device] = summarize(readings, [(start, end)], ours, 1)
+        # Shorter names first, so that `core 2` comes before `core 10`.
+        ordered = sorted(pools, key=lambda x: (len(self._names[x]), self._names[x]))
         return [
-            self._device(device, pools[device], speeds[device], errors.get(device)).model_copy(
-                update={"telemetry": summarize(readings[device], [window], ours, 1)}
-                if device in readings
-                else {}
-            )
-            for device in sorted(pools, key=lambda x: (len(self._names[x]), self._names[x]))
+            self._device(x, pools[x], speeds[x], errors.get(x), telemetry.get(x)) for x in ordered
         ]
+
+    def _load(
+        self, launches: dict[str, Workers], speeds: dict[str, Speeds], errors: dict[str, str]
+    ) -> tuple[float, float]:
+        """Work all devices at once, filling `speeds` and `errors`. Return the start and end."""
+
+        def on_each(action: Callable[[str], object]) -> None:
+            for device in launches:
+                if device in errors:
+                    continue
+                try:
+                    action(device)
+                except WorkerError as error:
+                    errors[device] = error.summary
+
+        seconds = self._asked.seconds or LOAD_SECONDS[self._case.scale]
+        on_each(lambda x: launches[x].collect(self._set_up_timeout))
+        start = time.monotonic()
+        rounds = 0
+        while len(errors) < len(launches):
+            left = seconds - (time.monotonic() - start)
+            if rounds >= self._asked.rounds and left <= 0:
+                break
+            self._show(f"loading {len(launches):,} devices, about {max(0, left):.0f} s more")
+            on_each(lambda x: launches[x].send(Order(steps=1)))
+            on_each(lambda x: speeds[x].add(launches[x].end_turn(self._asked.timeout)[0]))
+            rounds += 1
+        return start, time.monotonic()
 
     @property
     def _set_up_timeout(self) -> float:
@@ -189,31 +206,49 @@ class Examiner:
     def _precisions(self, pool: Pool) -> list[str]:
         if not self._case.traits.is_accelerator:
             return ["fp32"]
-        return ["fp32", "fp16" if pool.capability and pool.capability < (8, 0) else "bf16"]
+        if pool.capability and pool.capability < (8, 0):  # bf16 came with Ampere.
+            return ["fp32", "fp16"]
+        return ["fp32", "bf16"]
 
-    def _device(self, device: str, pool: Pool, speeds: Speeds, error: str | None) -> Sampled:
-        samples, card = dict(speeds.samples), pool.card
+    def _peaks(self, pool: Pool) -> dict[str, float]:
+        if not pool.card:
+            return {}
+        peaks = {f"matrix_product_{x}": pool.card.peak_flops(x) for x in self._precisions(pool)}
+        if self._case.traits.can_be_simulated:  # Only these have their bandwidth listed.
+            peaks["memory_bandwidth"] = pool.card.gb_per_second * 1e9
+        return {name: peak for name, peak in peaks.items() if peak}
+
+    def _device(
+        self,
+        device: str,
+        pool: Pool,
+        speeds: Speeds,
+        error: str | None,
+        telemetry: Telemetry | None,
+    ) -> Sampled:
+        samples = dict(speeds.samples)
+        # These come with the speeds, and are about the answers.
         samples.pop("answers", None)
-        wrong, digests = samples.pop("wrong_answers", []), samples.pop("answer_digest", [])
+        wrong = samples.pop("wrong_answers", [])
+        digests = samples.pop("answer_digest", [])
         product = f"matrix_product_{self._precisions(pool)[-1]}"
         units = speeds.units | {"when_hot": "FLOP/s"}
         if pool.card and product in samples:  # A card that slows as it warms does so late.
             samples["when_hot"] = samples[product][-self._asked.rounds :]
-        peaks = {f"matrix_product_{x}": card and card.peak_flops(x) for x in self._precisions(pool)}
-        if card and self._case.traits.can_be_simulated:  # Only these have their bandwidth listed.
-            peaks["memory_bandwidth"] = card.gb_per_second * 1e9
         on_cpu = not self._case.traits.is_accelerator
+        model = pool.name
+        if on_cpu:
+            model = f"{self._host.machine.cpu_model}{top_speed(int(device))}"
         return Sampled(
             kind="core" if on_cpu else "accelerator",
             host=self._asked.name,
             name=self._names[device],
-            model=f"{self._host.machine.cpu_model}{top_speed(int(device))}"
-            if on_cpu
-            else pool.name,
+            model=model,
             uuid=None if on_cpu else device,
+            telemetry=telemetry,
             samples=samples,
             units={name: units[name] for name in samples},
-            peaks={name: peak for name, peak in peaks.items() if peak},
+            peaks=self._peaks(pool),
             software=f"torch {version('torch')}, driver {pool.driver}",
             wrong_answers=sum(map(bool, wrong)),
             digest=int(digests[0]) if digests else None,
@@ -227,29 +262,22 @@ class Examiner:
             ids = ids[:_MOST_CPU_RANKS]
         sizes = traits.world_sizes or [len(ids)]
         ids = ids[: max((x for x in sizes if x <= len(ids)), default=0)]
-        pairs = schedule(len(ids)) if traits.has_peer_links else []
-        partners = [
-            [{**dict(each), **{b: a for a, b in each}}.get(rank) for rank in range(len(ids))]
-            for each in pairs
-        ]
-        world, ranks, disk, error = replace(self._case, world_size=len(ids)), [], [], None
+        rounds = schedule(len(ids)) if traits.has_peer_links else []
+        partners = [_partners(pairs, len(ids)) for pairs in rounds]
+        world = replace(self._case, world_size=len(ids))
+        ranks: list[Speeds] = []
+        disk = Speeds()
+        error = None
         try:
             if len(ids) > 1:
                 self._show("timing collectives and links")
                 ranks = self._sample(checking(world, "host", partners=partners), pool, ids)
             if ids:
                 self._show("timing the disk")
-                disk = self._sample(checking(self._case, "storage"), pool, ids[:1])
+                [disk] = self._sample(checking(self._case, "storage"), pool, ids[:1])
         except WorkerError as failure:
             error = failure
-        samples = {
-            check: [
-                min(each) * len(ranks)
-                for each in zip(*(x.samples[check] for x in ranks), strict=True)
-            ]
-            for check in (ranks[0].samples if ranks else ())
-            if not check.startswith("link_")
-        } | (disk[0].samples if disk else {})
+        samples = _collective_speeds(ranks) | disk.samples
         yield Sampled(
             kind="host",
             host=name,
@@ -260,8 +288,10 @@ class Examiner:
             error=f"its collectives or its disk failed: {error.summary}" if error else None,
             hung=bool(error and error.stalled_seconds),
         )
-        for index, each in enumerate(pairs if ranks else []):
-            for pair in each:
+        if not ranks:
+            return
+        for index, pairs in enumerate(rounds):
+            for pair in pairs:
                 ends = tuple(self._names[ids[rank]] for rank in pair)
                 both = (ranks[rank].samples[f"link_{index}"] for rank in pair)
                 yield Sampled(
@@ -284,3 +314,44 @@ class Examiner:
                 for rank, turn in zip(speeds, turns, strict=True):
                     rank.add(turn)
         return speeds
+
+
+def _collective_speeds(ranks: list[Speeds]) -> dict[str, list[float]]:
+    """The host's speed in each round. A collective is only as fast as its slowest rank."""
+    if not ranks:
+        return {}
+    speeds = {}
+    for check in ranks[0].samples:
+        if not check.startswith("link_"):
+            rounds = zip(*(rank.samples[check] for rank in ranks), strict=True)
+            speeds[check] = [min(each) * len(ranks) for each in rounds]
+    return speeds
+
+
+def _partners(pairs: list[Pair], count: int) -> list[int | None]:
+    """Each rank's partner, or None for one that sits the round out."""
+    partners: list[int | None] = [None] * count
+    for one, other in pairs:
+        partners[one] = other
+        partners[other] = one
+    return partners
+
+
+def schedule(count: int) -> list[list[Pair]]:
+    """Rounds of disjoint pairs among `count` ends.
+
+    A few ends meet in every pair. Of many, each meets a number of others that grows as the
+    logarithm of `count`, which is enough to tell a bad end from a bad partner.
+    """
+    seats = count + count % 2
+    rounds: range | list[int] = range(seats - 1 if count > 1 else 0)
+    if count > _ALL_PAIRS_UP_TO:
+        rounds = [2**power - 1 for power in range((count - 1).bit_length())]
+    return [[pair for pair in _round(seats, turn) if pair[1] < count] for turn in rounds]
+
+
+def _round(seats: int, turn: int) -> list[Pair]:
+    """A round-robin tournament's round, by the circle method."""
+    circle = seats - 1
+    others = (((turn + n) % circle, (turn - n) % circle) for n in range(1, seats // 2))
+    return [(turn, circle), *((min(pair), max(pair)) for pair in others)]

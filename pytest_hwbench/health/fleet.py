@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pytest_hwbench.engine.hosts import Hosts, HostSettings
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.processes.cluster import Cluster
-from pytest_hwbench.processes.examination import (
+from pytest_hwbench.health.blame import diagnose_fleet
+from pytest_hwbench.health.examination import (
     LOAD_SECONDS,
     Examination,
     Examiner,
@@ -19,13 +19,12 @@ from pytest_hwbench.processes.examination import (
     case_for,
     checking,
     examine_node,
+    schedule,
 )
+from pytest_hwbench.health.records import HealthReport, HostSamples, PastStore, Sampled
+from pytest_hwbench.health.slowness import rounds_needed
+from pytest_hwbench.processes.cluster import Cluster
 from pytest_hwbench.processes.workers import WorkerError
-from pytest_hwbench.records.health import HealthReport, HostSamples, Sampled
-from pytest_hwbench.records.health_past import PastStore
-from pytest_hwbench.verdict.fleet import diagnose_fleet
-from pytest_hwbench.verdict.health import rounds_needed
-from pytest_hwbench.verdict.pairs import schedule
 from pytest_hwbench.worker.protocol import Order
 
 _PARTS_PER_HOST = 64
@@ -69,11 +68,14 @@ def examine(
     else:
         with Hosts(request.hosts) as hosts:
             found, links, rounds = [Examiner(hosts.local, asked, show).run()], [], 0
-    parts = [*(part for host in found for part in host.parts), *links]
+    parts = [part for host in found for part in host.parts] + links
     simulated = any(host.simulated for host in found)
-    store = PastStore(request.past) if request.past and not simulated else None
-    owners = {part.host for part in parts}
-    past = store.load(owners) if store and not request.forget_past else {}
+    store = None
+    past = {}
+    if request.past and not simulated:  # Simulated speeds never mix with measured ones.
+        store = PastStore(request.past)
+        if not request.forget_past:
+            past = store.load({part.host for part in parts})
     report = diagnose_fleet(parts, past, request.threshold)
     notes = report.notes
     if store:
@@ -112,12 +114,14 @@ class _Fleet:
         names, links = list(working), []
         rounds = schedule(len(names))
         for index, pairs in enumerate(rounds, 1):
-            ends = [(names[a], names[b]) for a, b in pairs]
-            # Hosts with different kinds of device share only their CPUs.
-            jobs = [(a, b, working[a] if working[a] == working[b] else "cpu") for a, b in ends]
-            links += self._at_once(
-                f"pairs tested in round {index} of {len(rounds)}", self._link, jobs
-            )
+            jobs = []
+            for first, second in pairs:
+                one, other = names[first], names[second]
+                # Hosts with different kinds of device share only their CPUs.
+                backend = working[one] if working[one] == working[other] else "cpu"
+                jobs.append((one, other, backend))
+            what = f"pairs tested in round {index} of {len(rounds)}"
+            links += self._at_once(what, self._link, jobs)
         return found, links, len(rounds)
 
     def _at_once(
@@ -139,8 +143,11 @@ class _Fleet:
             return HostSamples(backend="", parts=[part])
 
     def _link(self, one: str, other: str, backend: str) -> Sampled:
-        pair, case = self._cluster.among(one, other), case_for(backend, world_size=2, nodes=2)
-        speeds, side, failure = Speeds(), checking(case, "link"), {}
+        pair = self._cluster.among(one, other)
+        case = case_for(backend, world_size=2, nodes=2)
+        side = checking(case, "link")
+        speeds = Speeds()
+        failure = {}
         try:
             with ExitStack() as stack:
                 stack.enter_context(pair.reserve(case, lambda: None))
@@ -149,7 +156,8 @@ class _Fleet:
                 launched.collect(self._asked.timeout)
                 for _ in range(self._asked.rounds):
                     turns = launched.take_turn(Order(steps=1), self._asked.timeout)
-                    speeds.add(min(turns, key=lambda x: x.recorded["all_reduce"].last), scale=2)
+                    slower = min(turns, key=lambda turn: turn.recorded["all_reduce"].last)
+                    speeds.add(slower, scale=2)  # A rank records its own share, of two.
         except HwbenchError as error:
             speeds, failure = Speeds(), _failure(error)
         return Sampled(

@@ -1,15 +1,25 @@
-"""What `hwbench health` samples, and the report that it writes."""
+"""What `hwbench health` samples, the report that it writes, and the speeds that it keeps."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 from pydantic import AwareDatetime, PositiveFloat
 
+from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.base import Amount, Record
+from pytest_hwbench.records.baselines import file_name
+from pytest_hwbench.records.files import FORMAT, read_record, write_record
 from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import Telemetry
 
 Kind = Literal["core", "accelerator", "host", "link"]
 Health = Literal["healthy", "slow", "wrong", "down", "hung"]
+PastSpeeds = dict[str, dict[str, list[float]]]
+"""By a part's key, then by check."""
+
+_KEPT_RUNS = 9
 
 
 class Part(Record):
@@ -28,6 +38,14 @@ class Part(Record):
     telemetry: Telemetry | None = None
 
     @property
+    def is_device(self) -> bool:
+        return self.kind in ("core", "accelerator")
+
+    @property
+    def is_link_in_host(self) -> bool:
+        return self.kind == "link" and bool(self.host)
+
+    @property
     def key(self) -> str:
         """What its past is kept under."""
         return f"{self.label}: {self.model}"
@@ -35,7 +53,9 @@ class Part(Record):
     @property
     def label(self) -> str:
         name = " <-> ".join(self.ends) or self.name
-        return name if self.kind == "host" or not self.host else f"{name} on {self.host}"
+        if self.kind == "host" or not self.host:
+            return name
+        return f"{name} on {self.host}"
 
 
 class Sampled(Part):
@@ -85,7 +105,7 @@ class Judged(Part):
 class HealthReport(Record):
     """The file that `hwbench health --hw-json` writes."""
 
-    format: Literal[2]
+    format: Literal[2, 3]
     created_at: AwareDatetime
     simulated: bool = False
     devices: list[Judged]
@@ -105,5 +125,38 @@ class HealthReport(Record):
 class Past(Record):
     """One host's latest healthy speeds: by part, then by check, oldest first."""
 
-    format: Literal[2]
+    format: Literal[2, 3]
     speeds: dict[str, dict[str, list[PositiveFloat]]]
+
+
+class PastStore:
+    """A folder with a `Past` for each host. The links between hosts have one more."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def load(self, hosts: Iterable[str]) -> PastSpeeds:
+        speeds: PastSpeeds = {}
+        for path in filter(Path.exists, map(self._path, hosts)):
+            try:
+                speeds |= read_record(path, Past).speeds
+            except HwbenchError as error:
+                raise HwbenchError(f"{error}\n  --forget-past replaces it.") from None
+        return speeds
+
+    def add(self, report: HealthReport, past: PastSpeeds) -> None:
+        """Keep the speeds of the healthy parts of hosts in which nothing is suspected."""
+        troubled = {part.host for part in report.suspects}
+        by_host: defaultdict[str, PastSpeeds] = defaultdict(dict)
+        for part in [*report.devices, *report.hosts, *report.links]:
+            kept = dict(past.get(part.key, {}))
+            if part.verdict == "healthy":
+                for name, check in part.checks.items():
+                    speeds = [*kept.get(name, []), check.value]
+                    kept[name] = speeds[-_KEPT_RUNS:]
+            by_host[part.host][part.key] = kept
+        for host in by_host.keys() - troubled:
+            write_record(self._path(host), Past(format=FORMAT, speeds=by_host[host]))
+
+    def _path(self, host: str) -> Path:
+        return self._folder / f"{file_name(host or 'links')}.json"

@@ -1,4 +1,7 @@
-"""The rounds of `hwbench health`, made of the hardware's own operations."""
+"""The rounds of `hwbench health`, made of the hardware's own operations.
+
+This runs inside a worker, so it may import only the standard library, torch and the workloads.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -17,13 +20,14 @@ def build(case: Case, what: str, **arguments: Any) -> Checks:
 
 
 def _device(case: Case, precisions: list[Any]) -> dict[str, Check]:
-    checks = {
-        f"matrix_product_{x}": Check(hardware.matrix_product(replace(case, precision=x)), x)
-        for x in precisions
-    }
+    checks = {}
+    for precision in precisions:
+        product = hardware.matrix_product(replace(case, precision=precision))
+        checks[f"matrix_product_{precision}"] = Check(product, precision)
     checks["memory_bandwidth"] = Check(hardware.memory_bandwidth(case))
-    for direction in ("to_device", "to_host") if case.traits.is_accelerator else ():
-        checks[f"copy_{direction}"] = Check(hardware.host_copy(case, direction=direction))
+    if case.traits.is_accelerator:
+        for direction in ("to_device", "to_host"):
+            checks[f"copy_{direction}"] = Check(hardware.host_copy(case, direction=direction))
     checks["launches"] = Check(hardware.launch_latency(case), launches=hardware.LAUNCHES)
     checks["answers"] = Check(hardware.right_answers(case), precisions[-1], calls=1)
     return checks
@@ -32,11 +36,12 @@ def _device(case: Case, precisions: list[Any]) -> dict[str, Check]:
 def _host(case: Case, partners: list[list[int | None]]) -> dict[str, Check]:
     """`partners` has, for each round of pairs, each rank's partner."""
     sizes = _MESSAGE_BYTES[case.scale]
-    checks = {
-        f"{kind}_{length}": Check(hardware.collective(case, kind=kind, size=size), calls=2)
-        for kind in (hardware.BUS_FACTORS if case.world_size > 1 else ())
-        for length, size in zip(("short", "medium", "long"), sizes, strict=True)
-    }
+    checks = {}
+    if case.world_size > 1:
+        for kind in hardware.BUS_FACTORS:
+            for length, size in zip(("short", "medium", "long"), sizes, strict=True):
+                collective = hardware.collective(case, kind=kind, size=size)
+                checks[f"{kind}_{length}"] = Check(collective, calls=2)
     for index, paired in enumerate(partners):
         checks[f"link_{index}"] = Check(_exchange(paired[case.rank], sizes[-1]), calls=2)
     return checks

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import median
@@ -10,8 +10,17 @@ from statistics import median
 import numpy as np
 from scipy.special import bdtr, ndtri
 
-from pytest_hwbench.records.health import CheckResult, Health, Judged, Kind, Sampled
+from pytest_hwbench.health.records import (
+    CheckResult,
+    Health,
+    Judged,
+    Kind,
+    Part,
+    PastSpeeds,
+    Sampled,
+)
 from pytest_hwbench.records.judgement import Change
+from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.units import quantity
 
 FALSE_ALARM_RATE = 0.01
@@ -29,9 +38,6 @@ halve on a healthy core of a shared machine."""
 _LEAST_SHARE_OF_PEAK = 1 / 3
 _PEERS_FOR_A_SPREAD = 8
 _CHECKS_PER_PART = 8
-
-PastSpeeds = Mapping[str, Mapping[str, Sequence[float]]]
-"""By a part's key, then by check."""
 
 
 def rounds_needed(parts: int) -> int:
@@ -78,6 +84,7 @@ class _Peers:
         ]
         self.count = len(levels) - 1
         logs = np.log(self._sorted[1])
+        # The median absolute deviation, scaled to a normal distribution's standard one.
         deviation = 1.4826 * np.median(abs(logs - np.median(logs)))
         enough = len(levels) >= _PEERS_FOR_A_SPREAD
         self.usual_spread = -math.expm1(ndtri(rate) * deviation) if enough else 0.0
@@ -86,17 +93,21 @@ class _Peers:
     def without(self, own: _Level) -> list[float]:
         """The others' middle level. Of two in the middle, it is the faster."""
         middle = self.count // 2
-        return [
-            each[middle + (value <= each[middle])]
-            for each, value in zip(self._sorted, (own.low, own.value, own.high), strict=True)
-        ]
+        level = []
+        for ordered, value in zip(self._sorted, (own.low, own.value, own.high), strict=True):
+            # Leaving out one of the lower half moves the middle up by a place.
+            index = middle + 1 if value <= ordered[middle] else middle
+            level.append(ordered[index])
+        return level
 
 
 def judge_parts(
     parts: Sequence[Sampled], past: PastSpeeds, threshold: float | None = None
 ) -> list[Judged]:
     """`threshold` replaces the devices' own."""
-    rate = FALSE_ALARM_RATE / 2 / max(1, sum(len(part.samples) for part in parts))
+    # Every check of every part has two bounds, and they all share the run's error rate.
+    check_count = sum(len(part.samples) for part in parts)
+    rate = FALSE_ALARM_RATE / 2 / max(1, check_count)
     levels = [{k: _Level.of(v, rate) for k, v in part.samples.items() if v} for part in parts]
     alike: defaultdict[tuple[str, str], list[_Level]] = defaultdict(list)
     for part, found in zip(parts, levels, strict=True):
@@ -111,22 +122,19 @@ def judge_parts(
             limit = _threshold(part, name, threshold)
             checks[name], more = _check(part, name, level, peers[part.model, name], earlier, limit)
             evidence += more
-        fields = {name: getattr(part, name) for name in Judged.model_fields.keys() & dict(part)}
-        evidence += _telemetry(part) if evidence else ()
+        fields = {name: getattr(part, name) for name in Part.model_fields}
+        if evidence and part.telemetry:
+            evidence += _telemetry(part.telemetry)
         verdict: Health = "slow" if evidence else "healthy"
         judged.append(Judged(**fields, verdict=verdict, evidence=evidence, checks=checks))
     return judged
 
 
-def is_judged(part: Sampled | Judged, check: str) -> bool:
-    """Short messages are only shown, since their time is mostly the host's."""
-    return part.kind != "host" or check in _STORAGE or check.endswith("_long")
-
-
 def _threshold(part: Sampled, name: str, given: float | None) -> float | None:
-    if not is_judged(part, name):
-        return None
-    own = given if given and part.kind in ("core", "accelerator") else THRESHOLDS[part.kind]
+    """None for a check that is only shown."""
+    if part.kind == "host" and name not in _STORAGE and not name.endswith("_long"):
+        return None  # A short message's time is mostly the host's.
+    own = given if given and part.is_device else THRESHOLDS[part.kind]
     return max(own, _LEAST_THRESHOLDS.get(name, 0))
 
 
@@ -138,19 +146,20 @@ def _check(
     past: Sequence[float],
     threshold: float | None,
 ) -> tuple[CheckResult, list[str]]:
-    unit, peak, said = part.units[name], part.peaks.get(name), []
-    against_peers = level.against(*peers.without(level)) if peers.count else None
-    against_past = level.against(min(past), median(past), max(past)) if past else None
-    if (
-        threshold
-        and against_peers
-        and level.is_below(against_peers, max(threshold, peers.usual_spread))
-    ):
-        whom = "its one peer" if peers.count == 1 else f"the median of {peers.count:,} peers"
-        said.append(f"{_slower(against_peers)} than {whom}")
-    # Another day has other neighbours and other air, so it takes twice the change in time.
-    if threshold and against_past and level.is_below(against_past, 1 - (1 - threshold) ** 2):
-        said.append(f"{_slower(against_past)} than its own past")
+    unit = part.units[name]
+    peak = part.peaks.get(name)
+    against_peers = against_past = None
+    said = []
+    if peers.count:
+        against_peers = level.against(*peers.without(level))
+        if threshold and level.is_below(against_peers, max(threshold, peers.usual_spread)):
+            whom = "its one peer" if peers.count == 1 else f"the median of {peers.count:,} peers"
+            said.append(f"{_slower(against_peers)} than {whom}")
+    if past:
+        against_past = level.against(min(past), median(past), max(past))
+        # Another day has other neighbours and other air, so it takes twice the change in time.
+        if threshold and level.is_below(against_past, 1 - (1 - threshold) ** 2):
+            said.append(f"{_slower(against_past)} than its own past")
     if peak and level.bounded and level.high < _LEAST_SHARE_OF_PEAK * peak:
         said.append(f"only {level.value / peak:.0%} of the catalogue's peak")
     result = CheckResult(
@@ -163,20 +172,26 @@ def _check(
         share_of_peak=peak and level.value / peak,
         slow=bool(said),
     )
-    return result, [f"{name}: {quantity(unit, level.value)}, {', and '.join(said)}"] * bool(said)
+    if not said:
+        return result, []
+    return result, [f"{name}: {quantity(unit, level.value)}, {', and '.join(said)}"]
 
 
 def _slower(change: Change) -> str:
     return f"{-change.estimate:.1%} slower ({-change.high:.1%} to {-change.low:.1%})"
 
 
-def _telemetry(part: Sampled) -> Iterator[str]:
-    if seen := part.telemetry:
-        facts = {
-            f"its lowest clock was {seen.lowest_clock_mhz or 0:,.0f} MHz": seen.lowest_clock_mhz,
-            f"it reached {seen.highest_celsius or 0:.0f} C": seen.highest_celsius,
-            f"it was held back by {' and '.join(seen.throttle_reasons)}": seen.throttle_reasons,
-            f"{seen.ecc_errors} ECC errors": seen.ecc_errors,
-            "another process was on it": seen.other_processes,
-        }
-        yield from filter(None, [", ".join(text for text, known in facts.items() if known)])
+def _telemetry(seen: Telemetry) -> list[str]:
+    """One line on what may explain a slow device, if anything is known."""
+    facts = []
+    if seen.lowest_clock_mhz:
+        facts.append(f"its lowest clock was {seen.lowest_clock_mhz:,.0f} MHz")
+    if seen.highest_celsius:
+        facts.append(f"it reached {seen.highest_celsius:.0f} C")
+    if seen.throttle_reasons:
+        facts.append(f"it was held back by {' and '.join(seen.throttle_reasons)}")
+    if seen.ecc_errors:
+        facts.append(f"{seen.ecc_errors} ECC errors")
+    if seen.other_processes:
+        facts.append("another process was on it")
+    return [", ".join(facts)] if facts else []
