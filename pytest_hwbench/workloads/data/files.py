@@ -2,6 +2,8 @@
 
 import bz2
 import gzip
+import io
+import json
 import lzma
 import os
 import re
@@ -9,12 +11,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from pytest_hwbench.errors import HwbenchError
 
 IMAGE_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP")
-OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 LITTER = re.compile(  # what editors, file managers and downloads leave behind
@@ -76,24 +78,29 @@ def holds_images(folder: Path, *, nested: bool = False) -> bool:
 def numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
     number = 0
     try:
-        with OPENERS.get(file.suffix.lower(), open)(file, "rt", encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if number == 1 and line.startswith(LFS_POINTER):
-                    raise HwbenchError(f"{file}: a Git LFS pointer, not data; run `git lfs pull`")
-                if 3 * line.count("\0") > len(line):  # UTF-16 without a BOM is valid UTF-8.
-                    raise _not_text(file, number, 0)
-                yield number, line
+        with OPENERS.get(file.suffix.lower(), open)(file, "rb") as data:
+            # Decoding alone would let UTF-16 without a BOM through, since it is valid UTF-8.
+            encoding = json.detect_encoding(data.peek(4))
+            if not encoding.startswith("utf-8"):
+                raise _not_text(file, 1, f"it looks like {encoding.upper()}")
+            with io.TextIOWrapper(data, encoding="utf-8-sig") as lines:
+                for number, line in enumerate(lines, 1):
+                    if number == 1 and line.startswith(LFS_POINTER):
+                        raise HwbenchError(
+                            f"{file}: a Git LFS pointer, not data; run `git lfs pull`"
+                        )
+                    yield number, line
     except UnicodeDecodeError as error:
         # The decoder reads ahead of the last line that it gave us.
         number += 1 + error.object.count(b"\n", 0, error.start)
-        raise _not_text(file, number, error.object[error.start]) from error
+        raise _not_text(file, number, f"byte {error.object[error.start]:#04x}") from error
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise HwbenchError(f"{file}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _not_text(file: Path, line: int, byte: int) -> HwbenchError:
+def _not_text(file: Path, line: int, sign: str) -> HwbenchError:
     return HwbenchError(
-        f"{file}, line {line}: not UTF-8 text (byte {byte:#04x}); "
+        f"{file}, line {line}: not UTF-8 text ({sign}); "
         "save it as UTF-8, or move it out of the folder if it isn't data"
     )
 
