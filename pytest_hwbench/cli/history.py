@@ -8,10 +8,10 @@ from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.outputs import check_outputs, finishing, is_among
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.history.archive import read_archive
+from pytest_hwbench.history.report import history_json, history_page, history_report
+from pytest_hwbench.history.trends import MIN_NIGHTS, history
 from pytest_hwbench.records.files import write_text
-from pytest_hwbench.records.history import read_archive
-from pytest_hwbench.reports.history import history_json, history_report
-from pytest_hwbench.verdict.trends import MIN_NIGHTS, history
 
 _STDOUT = Path("-")
 
@@ -76,12 +76,12 @@ def run(arguments: argparse.Namespace) -> int:
         if "history" in outputs:
             write_text(arguments.json, history_json(found))
         if arguments.html:
-            from pytest_hwbench.reports.page import page  # Only this output needs its libraries.
-
-            write_text(arguments.html, page([], found))
+            write_text(arguments.html, history_page([], found))
     print(history_json(found).rstrip() if arguments.json == _STDOUT else history_report(found))
     if not arguments.check:
         return 0
     if not found.trends:
         raise HwbenchError(f"no case in {arguments.folder} was measured, so nothing was checked")
-    return 1 if found.fails else 4 if archive.damaged else 0
+    if found.fails:
+        return 1
+    return 4 if archive.damaged else 0

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from pytest_hwbench.cli.outputs import check_outputs, finishing, is_among
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.history.archive import Archive, newest_results, read_archive, read_run
+from pytest_hwbench.history.outline import Run
+from pytest_hwbench.history.report import history_page, history_report
+from pytest_hwbench.history.trends import history
 from pytest_hwbench.records.files import write_text
-from pytest_hwbench.records.history import Archive, newest_results, read_archive, read_run
-from pytest_hwbench.records.outline import Run
 from pytest_hwbench.reports import exports
-from pytest_hwbench.reports.history import history_report
 from pytest_hwbench.reports.markdown import markdown
 from pytest_hwbench.reports.terminal import results_report
 from pytest_hwbench.reports.wording import plural
 from pytest_hwbench.verdict.runs import merged
-from pytest_hwbench.verdict.trends import history
 
 _OUTPUTS = {
     "markdown": "for a pull-request comment or a job summary",
@@ -89,14 +89,9 @@ def _report(runs: list[Run], outputs: dict[str, Path], arguments: argparse.Names
             print(f"hwbench: left out of the history: {fault}", file=sys.stderr)
         trends = history(archive)
 
-    def html() -> str:
-        from pytest_hwbench.reports.page import page  # Only this output needs its libraries.
-
-        return page(newest, trends)
-
     texts: dict[str, Callable[[], str]] = {
         "markdown": lambda: markdown(results),
-        "html": html,
+        "html": lambda: history_page(newest, trends),
         "csv": lambda: exports.csv_table(results),
         "bencher": lambda: exports.bencher(results, arguments.bmf_version or 0),
         "github-benchmark": lambda: exports.github_benchmark(results),

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import pytest
 from report_data import HOSTILE, case, crashed, five_cases, many_cases, measurement, run, save
 
-from pytest_hwbench.records.history import read_archive
+from pytest_hwbench.history.archive import read_archive
+from pytest_hwbench.history.report import history_page
+from pytest_hwbench.history.trends import history
 from pytest_hwbench.records.judgement import Culprit, Policy
 from pytest_hwbench.records.profile import Line
 from pytest_hwbench.records.results import Edit
 from pytest_hwbench.records.watch import Watch
 from pytest_hwbench.reports.page import page
 from pytest_hwbench.verdict import judge
-from pytest_hwbench.verdict.trends import history
 
 # Playwright adds --headless, a new profile and --no-sandbox itself.
 FLAGS = [
@@ -136,7 +137,7 @@ def test_a_large_night_with_history(opened, tmp_path):
     (tmp_path / "nights/<b>torn.json").write_text("{")
     trends = history(read_archive(tmp_path / "nights"))
 
-    with opened(page([run(*many_cases())], trends)) as tab:
+    with opened(history_page([run(*many_cases())], trends)) as tab:
         assert tab.inner_text("h1") == "hwbench: 100 failed, 400 passed"
         assert "<b>torn.json is damaged" in tab.inner_text("#regressions")
         assert len(rows(tab)) == 25
@@ -177,7 +178,7 @@ def test_hostile_text_stays_text(opened, trends):
     slow = case(-0.2, against=HOSTILE, metrics={HOSTILE: 1}, **how)
     cases = [slow, case(world_size=2, **how), case(device="v100", **how), crashed(error=HOSTILE)]
     edits = [Edit(kind="removed", subject=HOSTILE, detail=HOSTILE)]
-    with opened(page([run(*cases, errors=[HOSTILE], edits=edits)], trends(**how))) as tab:
+    with opened(history_page([run(*cases, errors=[HOSTILE], edits=edits)], trends(**how))) as tab:
         for section in ("steps", "scaling", "history"):
             draw(tab, section)
         tab.evaluate(
@@ -196,7 +197,7 @@ def test_hostile_text_stays_text(opened, trends):
 
 
 def test_a_page_of_history_alone_leads_with_what_is_still_slower(trends):
-    html = page([], trends())
+    html = history_page([], trends())
     assert "1 of 1 series still slower" in html
     assert html.index("Still 15.0% slower") < html.index('id="history"')
     assert 'id="changes"' not in html

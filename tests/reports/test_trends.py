@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from report_data import START, measurement
 
-from pytest_hwbench.records.outline import NightlyResult
-from pytest_hwbench.verdict.trends import trend
+from pytest_hwbench.history.outline import NightlyResult
+from pytest_hwbench.history.trends import trend
 
 SAMPLE = measurement()
 TRIALS = 40

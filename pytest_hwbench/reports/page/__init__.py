@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from plotly.offline import get_plotlyjs
@@ -11,14 +11,11 @@ from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import Hardware, Key, Settings
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.reports import commands, evidence, explanation, overview, wording
-from pytest_hwbench.reports import history as history_wording
 from pytest_hwbench.reports.page import charts
 from pytest_hwbench.reports.page.templates import asset, render
 from pytest_hwbench.reports.scaling import scaling_series
 from pytest_hwbench.reports.side_by_side import hardware_comparisons
-from pytest_hwbench.verdict.gaps import Gap
 from pytest_hwbench.verdict.runs import merged
-from pytest_hwbench.verdict.trends import History
 
 
 class Tag(NamedTuple):
@@ -34,7 +31,8 @@ class Tag(NamedTuple):
         return "#" + urlencode({k: v for k, v in fields.items() if v}, errors="backslashreplace")
 
 
-def page(results: Sequence[Results], history: History | None = None) -> str:
+def page(results: Sequence[Results], history: Any = None, history_wording: Any = None) -> str:
+    """`history.report.history_page` gives the last two: a `History`, and its words."""
     run = merged(results) if results else None
     cases = overview.worst_first(run.cases) if run else []
     trends = history.trends if history else []
@@ -81,7 +79,7 @@ def _tag(key: Key, settings: Settings | None = None) -> Tag:
     return Tag(key.id, stage, _machine(key.hardware))
 
 
-def _gap_tag(gap: Gap) -> Tag:
+def _gap_tag(gap: Any) -> Tag:
     return _tag(gap.key) if gap.key else Tag(gap.id, _stage_in(gap.id), "")
 
 

@@ -10,7 +10,8 @@ from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult
 from pytest_hwbench.reports.scaling import Series
 from pytest_hwbench.reports.wording import printable
-from pytest_hwbench.verdict.trends import Trend
+
+Trend = Any  # That of `history`, which is built on the reports and so can't be imported here.
 
 Figure = dict[str, Any]
 

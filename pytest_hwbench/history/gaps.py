@@ -1,14 +1,13 @@
 """The cases that the latest nights did not measure, of which a trend says nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
-from pytest_hwbench.records.history import Archive
+from pytest_hwbench.history.archive import Archive
+from pytest_hwbench.history.outline import MissingResult, NightlyResult
 from pytest_hwbench.records.measurement import Key
-from pytest_hwbench.records.outline import MissingResult, NightlyResult
 
 MAX_AGE = timedelta(days=7)
 SAME_NIGHT = timedelta(hours=12)
@@ -52,13 +51,12 @@ def gaps(archive: Archive, latest: list[NightlyResult]) -> list[Gap]:
                 if miss.at > night.recorded_at:
                     later[night.key].append(miss)
 
-    def found() -> Iterator[Gap | None]:
-        for night in latest:
-            yield _gap(night.key.id, night.key, night.recorded_at, later[night.key], archive)
-        for (case_id, _), misses in unmatched.items():
-            yield _gap(case_id, None, misses[0].at, misses, archive)
-
-    return sorted(filter(None, found()), key=lambda gap: (gap.kind, gap.id))
+    found = []
+    for night in latest:
+        found.append(_gap(night.key.id, night.key, night.recorded_at, later[night.key], archive))
+    for (case_id, _), misses in unmatched.items():
+        found.append(_gap(case_id, None, misses[0].at, misses, archive))
+    return sorted(filter(None, found), key=lambda gap: (gap.kind, gap.id))
 
 
 def _owners(miss: MissingResult, nights: list[NightlyResult]) -> list[NightlyResult]:
@@ -81,10 +79,13 @@ def _gap(
     case_id: str, key: Key | None, since: datetime, misses: list[MissingResult], archive: Archive
 ) -> Gap | None:
     age = archive.newest - since
-    if failures := [miss for miss in misses if miss.kind == "failed"]:
+    failures = [miss for miss in misses if miss.kind == "failed"]
+    if failures:
         return Gap(case_id, key, "failing", since, age.days, failures[-1].reason, failures[-1].at)
     reason = misses[-1].reason if misses else None
     could_run = key or any(x.kind == "not-run" and "can't fit" not in x.reason for x in misses)
     if age > MAX_AGE and could_run:
         return Gap(case_id, key, "overdue", since, age.days, reason)
-    return None if key else Gap(case_id, key, "never-run", since, age.days, reason)
+    if key:
+        return None
+    return Gap(case_id, key, "never-run", since, age.days, reason)

@@ -136,7 +136,7 @@ class _Case(Struct):
 class _Results(Struct):
     """The fields of a `Results` that a trend reads."""
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     created_at: _Moment
     cases: list[_Case]
 
@@ -149,6 +149,7 @@ def outline(path: Path, data: bytes) -> Run:
         run.cases.append((case.id, night.key if night else None))
         if night and not case.error:
             run.nights.append(night)
+    # A case that was not measured recorded no machine, but its neighbours did.
     cpus = {key.hardware.cpu for _, key in run.cases if key}
     cpu = cpus.pop() if len(cpus) == 1 else None
     conditions = frozenset(key.conditions for _, key in run.cases if key)
@@ -174,12 +175,15 @@ def _night(case: _Case, measurement: _Measurement) -> NightlyResult:
     if any(launch.probes.keys() != launches[0].probes.keys() for launch in launches):
         raise ValueError("every launch must have the same probes")
     shares = [launch.host_share for launch in launches if launch.host_share is not None]
+    probes = {}
+    for name in launches[0].probes:
+        probes[name] = _typical([launch.probes[name] for launch in launches])
     return NightlyResult(
         key=_shared(Key, measurement.key),
         recorded_at=measurement.recorded_at,
         commit=measurement.commit,
         samples_per_second=case.samples_per_second,
-        probes={name: _typical([x.probes[name] for x in launches]) for name in launches[0].probes},
+        probes=probes,
         probed_apart=launches[-1].probed_apart,
         oversubscribed=measurement.oversubscribed,
         threshold=case.policy.threshold,
@@ -192,7 +196,8 @@ def _night(case: _Case, measurement: _Measurement) -> NightlyResult:
 
 
 def _gated(case: _Case) -> dict[str, NightlyMetric]:
-    if not case.metrics and (peak := case.peak_memory_bytes):  # Format 1 has no named metrics.
+    peak = case.peak_memory_bytes
+    if peak and not case.metrics:  # Format 1 has no named metrics.
         return {
             PEAK_MEMORY: NightlyMetric(peak, "B", "lower", "peak", case.policy.memory_threshold)
         }

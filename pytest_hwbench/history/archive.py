@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.history.outline import NightlyResult, Run, outline
 from pytest_hwbench.records.files import MAX_FILE_BYTES, read_json, validate
 from pytest_hwbench.records.measurement import Key
-from pytest_hwbench.records.outline import NightlyResult, Run, outline
 from pytest_hwbench.records.results import Results
 
 
@@ -94,23 +93,27 @@ def newest_results(runs: Iterable[Run]) -> list[Results]:
     for run in ordered:
         keys = {key for _, key in run.cases if key}
         # What was not measured has no key, so its run has to be dated by other signs.
-        outdated = (
-            not keys.isdisjoint(seen_keys)
-            if keys
-            else ordered[0].created_at - run.created_at > timedelta(days=1)
-        )
+        if keys:
+            outdated = not keys.isdisjoint(seen_keys)
+        else:
+            outdated = ordered[0].created_at - run.created_at > timedelta(days=1)
         # A simulated result never takes the place of a real one.
         simulated = {miss.id for miss in run.misses if miss.kind == "simulated"}
         ids = [(case_id, not key and case_id in simulated) for case_id, key in run.cases]
-        wanted = [
-            index
-            for index, (_, key) in enumerate(run.cases)
-            if (key not in seen_keys if key else not (outdated and ids[index] in seen_ids))
-        ]
-        if wanted or not outdated:
+        wanted = []
+        for index, (_, key) in enumerate(run.cases):
+            if key:
+                superseded = key in seen_keys
+            else:
+                superseded = outdated and ids[index] in seen_ids
+            if not superseded:
+                wanted.append(index)
+        if not outdated:
+            found.append(_read_cases(run.path, wanted))
+        elif wanted:
+            # Its cases still stand. What it said of the run as a whole does not.
             results = _read_cases(run.path, wanted)
-            stale: dict[str, Any] = {"errors": [], "edits": [], "shard": None} if outdated else {}
-            found.append(results.model_copy(update=stale))
+            found.append(results.model_copy(update={"errors": [], "edits": [], "shard": None}))
         seen_keys |= keys
         seen_ids.update(ids)
     return found
@@ -138,6 +141,7 @@ def _read(path: Path) -> bytes:
 
 
 def _read_cases(path: Path, indices: list[int]) -> Results:
+    """Parse only these cases. On any fault the full reader takes over, and names it."""
     try:
         fields = msgspec.json.decode(_read(path), type=dict[str, Raw])
         cases = msgspec.json.decode(fields.pop("cases"), type=list[Raw])

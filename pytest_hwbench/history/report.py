@@ -1,11 +1,16 @@
-"""What `hwbench history` says, in words and as JSON."""
+"""What `hwbench history` says, in words, as JSON and as a page."""
 
 import json
 import shlex
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_hwbench.records.outline import NightlyResult
+from pytest_hwbench.history.gaps import Gap
+from pytest_hwbench.history.outline import NightlyResult
+from pytest_hwbench.history.trends import MIN_NIGHTS, ChangePoint, History, Trend
+from pytest_hwbench.records.measurement import Key
+from pytest_hwbench.records.results import Results
 from pytest_hwbench.reports.commands import options_for
 from pytest_hwbench.reports.overview import machine_name
 from pytest_hwbench.reports.tables import short_ids, table
@@ -21,8 +26,6 @@ from pytest_hwbench.reports.wording import (
     signed,
 )
 from pytest_hwbench.units import quantity
-from pytest_hwbench.verdict.gaps import Gap
-from pytest_hwbench.verdict.trends import MIN_NIGHTS, ChangePoint, History, Trend
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,12 @@ class Finding:
 
 def findings(trend: Trend) -> list[Finding]:
     """A series' shifts and changes of work, oldest first."""
-    dated = [
-        (shift.after, Finding(_headline(shift), list(_details(trend, shift))))
-        for shift in trend.shifts
-    ]
-    dated += [
-        (shift.after, _metric_finding(trend, name, shift))
-        for name, other in trend.others.items()
-        for shift in other.shifts
-    ]
+    dated = []
+    for shift in trend.shifts:
+        dated.append((shift.after, Finding(_headline(shift), list(_details(trend, shift)))))
+    for name, other in trend.others.items():
+        for shift in other.shifts:
+            dated.append((shift.after, _metric_finding(trend, name, shift)))
     for old, new in trend.work_changes:
         headline = f"{_day(new)}: the work changed, so earlier speeds don't compare"
         dated.append((new, Finding(headline, [_commits(old, new)])))
@@ -65,25 +65,30 @@ def state(trend: Trend) -> str:
 def standing_slowdown(trend: Trend) -> str:
     """For example `Still 12.0% slower than on 2026-01-05: over 41 nights, to 2026-02-15`."""
     figure = f"Still {-(trend.slowdown or 0):.1%} slower"
-    if not (since := trend.since):
+    since = trend.since
+    if not since:
         return f"{figure} than at its best"
     nights = sum(night.recorded_at > since.recorded_at for night in trend.nights)
-    net = ", net of the machine" * any(trend.machine)
+    net = ", net of the machine" if any(trend.machine) else ""
     span = f"over {plural(nights, 'night')}, to {_day(trend.nights[-1])}"
     return f"{figure} than on {_day(since)}{net}: {span}"
 
 
 def trend_commands(trend: Trend) -> list[tuple[str, str]]:
     """For a case that is still worse than at its best."""
-    key, metric = trend.key, next(iter(trend.worse_metrics), None)
-    since = trend.since or (trend.others[metric].since if metric else None) or trend.nights[0]
-    good, bad = (x.commit and x.commit.removesuffix("+") for x in (since, trend.nights[-1]))
+    key = trend.key
+    since = trend.since
+    flags = []
+    if trend.worse_metrics and not trend.slowdown:
+        flags = ["--metric", trend.worse_metrics[0]]
+    if trend.worse_metrics and not since:
+        since = trend.others[trend.worse_metrics[0]].since
+    good = _commit(since or trend.nights[0]) or "GOOD"
+    bad = _commit(trend.nights[-1]) or "BAD"
     options = options_for(key)
-    bisect = ["hwbench", "bisect", good or "GOOD", bad or "BAD", "-k", key.id]
-    bisect += ["--metric", metric] if metric and not trend.slowdown else []
     return [
-        ("Reproduce", shlex.join(["pytest", key.id, f"--compare-ref={good or 'GOOD'}", *options])),
-        ("Bisect", shlex.join([*bisect, *(["--", *options] if options else [])])),
+        ("Reproduce", shlex.join(["pytest", key.id, f"--compare-ref={good}", *options])),
+        ("Bisect", _bisect_command(key, good, bad, flags)),
         ("Accept", shlex.join(["pytest", key.id, "--save-baseline", *options])),
     ]
 
@@ -110,9 +115,8 @@ def history_headline(history: History) -> str:
     slower = sum(trend.slowdown is not None for trend in history.trends)
     files = plural(len(history.archive.runs), "results file")
     damaged = len(history.archive.damaged)
-    failing, overdue = (
-        sum(x.kind == kind for x in history.gaps) for kind in ("failing", "overdue")
-    )
+    failing = sum(gap.kind == "failing" for gap in history.gaps)
+    overdue = sum(gap.kind == "overdue" for gap in history.gaps)
     short = sum(len(trend.nights) < MIN_NIGHTS for trend in history.trends)
     worse = sum(bool(trend.worse_metrics) for trend in history.trends)
     others = {
@@ -145,19 +149,15 @@ def history_report(history: History) -> str:
     left = ("case", "machine", "scale", "data", "trend")
     parts = [table(rows, left=left, optional=optional)] if rows else []
     for trend in history.trends:
-        if found := findings(trend):
-            key = trend.key
-            lines = [f"{key.id} on {machine_name(key.hardware)}{bracketed(conditions(key))}"]
-            for finding in found:
-                lines += [f"  {finding.headline}", *(f"    {line}" for line in finding.details)]
-            parts.append("\n".join(lines))
+        lines = []
+        for finding in findings(trend):
+            lines.append(f"  {finding.headline}")
+            lines += [f"    {line}" for line in finding.details]
+        if lines:
+            parts.append("\n".join([_series_name(trend.key), *lines]))
     for gap in history.gaps:
-        where = (
-            f" on {machine_name(gap.key.hardware)}{bracketed(conditions(gap.key))}"
-            if gap.key
-            else ""
-        )
-        lines = [f"{gap.id}{where}: {gap_state(gap)}", f"  {gap_story(gap)}"]
+        name = _series_name(gap.key) if gap.key else gap.id
+        lines = [f"{name}: {gap_state(gap)}", f"  {gap_story(gap)}"]
         if gap.fails:
             lines.append(f"  if it is no longer run, on purpose: --retired {shlex.quote(gap.id)}")
         parts.append("\n".join(lines))
@@ -166,78 +166,87 @@ def history_report(history: History) -> str:
     return printable("\n\n".join([*parts, "\n".join([*others, history_headline(history)])]))
 
 
+def history_page(results: Sequence[Results], history: History | None) -> str:
+    """The HTML report with its history. The templates take their words from this module."""
+    from pytest_hwbench.reports.page import page  # Only this output needs its libraries.
+
+    return page(results, history, sys.modules[__name__])
+
+
 def history_json(history: History) -> str:
-    def night(each: NightlyResult) -> dict[str, object]:
-        return {
-            "recorded_at": each.recorded_at.isoformat(),
-            "commit": each.commit,
-            "samples_per_second": each.samples_per_second,
-        }
-
-    def point(name: str, each: NightlyResult) -> dict[str, object]:
-        moment = each.recorded_at.isoformat()
-        return {"recorded_at": moment, "commit": each.commit, "value": each.metrics[name].value}
-
-    series = [
-        {
-            "key": trend.key.model_dump(),
-            "threshold": trend.threshold,
-            "slowdown": trend.slowdown,
-            "nights": len(trend.nights),
-            "first": night(trend.nights[0]),
-            "last": night(trend.nights[-1]),
-            "shifts": [
-                {
-                    "kind": shift.kind,
-                    "cause": shift.cause,
-                    "change": shift.change,
-                    "adjusted_change": shift.adjusted_change,
-                    "before": night(shift.before),
-                    "after": night(shift.after),
-                    "changed": _changed(shift),
-                }
-                for shift in trend.shifts
-            ],
-            "metrics": {
-                name: {
-                    "still_worse": bool(other.slowdown),
-                    "shifts": [
-                        {
-                            "kind": shift.kind,
-                            "cause": shift.cause,
-                            "before": point(name, shift.before),
-                            "after": point(name, shift.after),
-                        }
-                        for shift in other.shifts
-                    ],
-                }
-                for name, other in trend.others.items()
-            },
-            "work_changes": [
-                {"before": night(old), "after": night(new)} for old, new in trend.work_changes
-            ],
-        }
-        for trend in history.trends
-    ]
     content = {
         "format": 1,
-        "series": series,
-        "unmeasured": [
-            {
-                "id": gap.id,
-                "key": gap.key.model_dump() if gap.key else None,
-                "kind": gap.kind,
-                "since": gap.since.isoformat(),
-                "days": gap.days,
-                "reason": gap.reason,
-            }
-            for gap in history.gaps
-        ],
+        "series": [_trend_json(trend) for trend in history.trends],
+        "unmeasured": [_gap_json(gap) for gap in history.gaps],
         "retired": history.retired,
         "damaged": history.archive.damaged,
         "other_files": list(map(str, history.archive.others)),
     }
     return json.dumps(content, indent=2) + "\n"
+
+
+def _trend_json(trend: Trend) -> dict[str, object]:
+    work_changes = [
+        {"before": _night_json(old), "after": _night_json(new)} for old, new in trend.work_changes
+    ]
+    return {
+        "key": trend.key.model_dump(),
+        "threshold": trend.threshold,
+        "slowdown": trend.slowdown,
+        "nights": len(trend.nights),
+        "first": _night_json(trend.nights[0]),
+        "last": _night_json(trend.nights[-1]),
+        "shifts": [_shift_json(shift) for shift in trend.shifts],
+        "metrics": {name: _metric_json(name, other) for name, other in trend.others.items()},
+        "work_changes": work_changes,
+    }
+
+
+def _shift_json(shift: ChangePoint) -> dict[str, object]:
+    return {
+        "kind": shift.kind,
+        "cause": shift.cause,
+        "change": shift.change,
+        "adjusted_change": shift.adjusted_change,
+        "before": _night_json(shift.before),
+        "after": _night_json(shift.after),
+        "changed": _changed(shift),
+    }
+
+
+def _metric_json(name: str, trend: Trend) -> dict[str, object]:
+    shifts = [
+        {
+            "kind": shift.kind,
+            "cause": shift.cause,
+            "before": _night_json(shift.before, name),
+            "after": _night_json(shift.after, name),
+        }
+        for shift in trend.shifts
+    ]
+    return {"still_worse": bool(trend.slowdown), "shifts": shifts}
+
+
+def _night_json(night: NightlyResult, metric: str | None = None) -> dict[str, object]:
+    when = {"recorded_at": night.recorded_at.isoformat(), "commit": night.commit}
+    if metric:
+        return {**when, "value": night.metrics[metric].value}
+    return {**when, "samples_per_second": night.samples_per_second}
+
+
+def _gap_json(gap: Gap) -> dict[str, object]:
+    return {
+        "id": gap.id,
+        "key": gap.key.model_dump() if gap.key else None,
+        "kind": gap.kind,
+        "since": gap.since.isoformat(),
+        "days": gap.days,
+        "reason": gap.reason,
+    }
+
+
+def _series_name(key: Key) -> str:
+    return f"{key.id} on {machine_name(key.hardware)}{bracketed(conditions(key))}"
 
 
 def _headline(shift: ChangePoint) -> str:
@@ -250,24 +259,25 @@ def _headline(shift: ChangePoint) -> str:
 
 def _metric_finding(trend: Trend, name: str, shift: ChangePoint) -> Finding:
     old, new = shift.before.metrics[name], shift.after.metrics[name]
-    when = (
-        _day(shift.after)
-        if shift.kind == "step"
-        else f"{_day(shift.before)} to {_day(shift.after)}"
-    )
+    when = _day(shift.after)
+    if shift.kind == "creep":
+        when = f"{_day(shift.before)} to {when}"
     way = "worse" if shift.own_change < 0 else "better"
     blame = ", and the probes put it down to the machine" if shift.cause == "machine" else ""
     headline = f"{when}: {name} got {way}, {quantity(new.unit, old.value, new.value)}{blame}"
-    changed = [f"changed: {'; '.join(x)}" for x in [_changed(shift)] if x]
-    details = [_commits(shift.before, shift.after), *changed]
-    return Finding(headline, [*details, *_bisection(trend, shift, "--metric", name)])
+    details = [*_what_changed(shift), *_bisection(trend, shift, "--metric", name)]
+    return Finding(headline, details)
+
+
+def _what_changed(shift: ChangePoint) -> Iterator[str]:
+    yield _commits(shift.before, shift.after)
+    changed = _changed(shift)
+    if changed:
+        yield f"changed: {'; '.join(changed)}"
 
 
 def _details(trend: Trend, shift: ChangePoint) -> Iterator[str]:
-    before, after = shift.before, shift.after
-    yield _commits(before, after)
-    if changed := _changed(shift):
-        yield f"changed: {'; '.join(changed)}"
+    yield from _what_changed(shift)
     if shift.adjusted_change is None:
         yield "machine: the probes can't tell, being absent or moved by what changed"
     else:
@@ -277,12 +287,23 @@ def _details(trend: Trend, shift: ChangePoint) -> Iterator[str]:
 
 
 def _bisection(trend: Trend, shift: ChangePoint, *flags: str) -> Iterator[str]:
-    good, bad = (x.commit and x.commit.removesuffix("+") for x in (shift.before, shift.after))
+    good, bad = _commit(shift.before), _commit(shift.after)
     suspect = shift.kind == "step" and shift.cause == "code" and shift.own_change < 0
     if suspect and good and bad and good != bad:
-        command = ["hwbench", "bisect", good, bad, "-k", trend.key.id, *flags]
-        command += ["--", *options] if (options := options_for(trend.key)) else []
-        yield f"to find it: {shlex.join(command)}"
+        yield f"to find it: {_bisect_command(trend.key, good, bad, flags)}"
+
+
+def _bisect_command(key: Key, good: str, bad: str, flags: Sequence[str]) -> str:
+    command = ["hwbench", "bisect", good, bad, "-k", key.id, *flags]
+    options = options_for(key)
+    if options:
+        command += ["--", *options]
+    return shlex.join(command)
+
+
+def _commit(night: NightlyResult) -> str | None:
+    """As git knows it, without the `+` that marks uncommitted changes."""
+    return night.commit and night.commit.removesuffix("+")
 
 
 def _commits(before: NightlyResult, after: NightlyResult) -> str:

@@ -4,20 +4,19 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import reduce
 from itertools import groupby, pairwise
 from statistics import median
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pytest_hwbench.records.history import Archive
+from pytest_hwbench.history.archive import Archive
+from pytest_hwbench.history.gaps import SAME_NIGHT, Gap, gaps
+from pytest_hwbench.history.outline import NightlyResult
+from pytest_hwbench.history.shifts import BLOCK, MIN_RUN, WINDOW, Signal, Values
 from pytest_hwbench.records.measurement import Key
-from pytest_hwbench.records.outline import NightlyResult
 from pytest_hwbench.records.results import is_named
 from pytest_hwbench.registry.metrics import METRICS
-from pytest_hwbench.verdict.gaps import SAME_NIGHT, Gap, gaps
-from pytest_hwbench.verdict.shifts import BLOCK, MIN_RUN, WINDOW, Signal, Values
 from pytest_hwbench.verdict.speed import PROBE_ERROR, machine_speed, probe_conditions
 from pytest_hwbench.verdict.work import work_sizes
 
@@ -70,13 +69,19 @@ class Trend:
     @property
     def since(self) -> NightlyResult | None:
         """The last night before the losses that `slowdown` adds up."""
-        level, start = 1.0, None
-        changed_at = self.work_changes[-1][1].recorded_at if self.work_changes else None
-        for shift in sorted(self.shifts, key=lambda shift: shift.before.recorded_at):
-            if shift.cause == "code" and not (changed_at and shift.before.recorded_at < changed_at):
-                start = shift.before if level == 1 else start
-                level = min(1.0, level * (1 + shift.own_change))
-        return start if self.slowdown else None
+        if not self.slowdown:
+            return None
+        shifts = [shift for shift in self.shifts if shift.cause == "code"]
+        if self.work_changes:
+            _, first_alike = self.work_changes[-1]
+            shifts = [x for x in shifts if x.before.recorded_at >= first_alike.recorded_at]
+        level = 1.0
+        start = None
+        for shift in sorted(shifts, key=lambda shift: shift.before.recorded_at):
+            if level == 1:
+                start = shift.before
+            level = min(1.0, level * (1 + shift.own_change))
+        return start
 
     @property
     def worse_metrics(self) -> list[str]:
@@ -128,25 +133,19 @@ def history(
     found = gaps(archive, [nights[-1] for nights in series.values()])
     found = [gap for gap in found if stays(gap.id, gap.key, gap.failed_at)]
     gap_of = {gap.key: gap for gap in found}
-    trends = [
-        replace(
-            trend(kept := nights[-(last or 0) :], threshold),
-            gap=gap_of.get(key),
-            others=dict(_metric_trends(kept)),
-        )
-        for key, nights in series.items()
-        if key in gap_of or stays(key.id, key, nights[-1].recorded_at)
-    ]
-    trends.sort(
-        key=lambda each: (
-            each.slowdown or 0,
-            not each.is_worse,
-            not each.gap,
-            not each.shifts,
-            each.key.id,
-        )
-    )
+    trends = []
+    for key, nights in series.items():
+        if key not in gap_of and not stays(key.id, key, nights[-1].recorded_at):
+            continue
+        kept = nights[-last:] if last else nights
+        others = dict(_metric_trends(kept))
+        trends.append(replace(trend(kept, threshold), gap=gap_of.get(key), others=others))
+    trends.sort(key=_worst_first)
     return History(archive, trends, found, sorted(left_out))
+
+
+def _worst_first(each: Trend) -> tuple[float, bool, bool, bool, str]:
+    return each.slowdown or 0, not each.is_worse, not each.gap, not each.shifts, each.key.id
 
 
 def trend(nights: list[NightlyResult], threshold: float | None = None) -> Trend:
@@ -161,7 +160,8 @@ def trend(nights: list[NightlyResult], threshold: float | None = None) -> Trend:
     slowdown = _standing(shifts[-1], threshold)
     if slowdown <= -threshold:  # A recovery, too, can be gradual, and then it is no shift.
         seen = _below_best(stretches[-1], speeds, shifts[-1], threshold)
-        slowdown = seen if seen > slowdown + threshold / 2 else slowdown
+        if seen > slowdown + threshold / 2:
+            slowdown = seen
     return Trend(
         key=nights[-1].key,
         nights=nights,
@@ -176,34 +176,31 @@ def trend(nights: list[NightlyResult], threshold: float | None = None) -> Trend:
 def _metric_trends(nights: list[NightlyResult]) -> Iterator[tuple[str, Trend]]:
     """Search each metric as throughput is searched, as a positive score in which more is better."""
     for name, latest in nights[-1].metrics.items():
-        like = [
-            (night, metric.value)
-            for night in nights
-            if (metric := night.metrics.get(name))
-            and (metric.unit, metric.better) == (latest.unit, latest.better)
-        ]
-        values = np.array([value for _, value in like])
-        sign, threshold = 1 if latest.better == "higher" else -1, latest.threshold or 0
+        like = []
+        for night in nights:
+            metric = night.metrics.get(name)
+            if metric and (metric.unit, metric.better) == (latest.unit, latest.better):
+                like.append(night)
+        values = np.array([night.metrics[name].value for night in like])
+        threshold = latest.threshold or 0
         slack = METRICS.all[name].slack if name in METRICS.all else 0
         if np.ptp(values) <= max(slack, threshold / 2 * abs(values).min()):
             continue
-        # arcsinh is a logarithm that goes through zero.
-        least = abs(values[values != 0]).min()
-        scores = np.exp(
-            sign * (np.log(values) if values.min() > 0 else np.arcsinh(10 * values / least))
-        )
-        scored = [replace(x, samples_per_second=s) for (x, _), s in zip(like, scores, strict=True)]
-        # A value that grows by 25% is a score that falls by 20%.
-        threshold = min(threshold, 0.99) if sign > 0 else threshold / (1 + threshold)
+        if latest.better == "higher":
+            scores = np.exp(_logarithm(values))
+            threshold = min(threshold, 0.99)
+        else:
+            scores = np.exp(-_logarithm(values))
+            # A value that grows by 25% is a score that falls by 20%.
+            threshold = threshold / (1 + threshold)
         threshold = max(threshold, _LEAST_THRESHOLD)
+        scored = [replace(x, samples_per_second=s) for x, s in zip(like, scores, strict=True)]
         found = trend([replace(night, probes={}) for night in scored], threshold)
         # As in a verdict, the probes can excuse a time, and never accuse it.
-        if (
-            found.slowdown
-            and latest.kind == "time"
-            and not (net := trend(scored, threshold)).slowdown
-        ):
-            found = net
+        if found.slowdown and latest.kind == "time":
+            net = trend(scored, threshold)
+            if not net.slowdown:
+                found = net
         shifts = [
             shift
             for shift in found.shifts
@@ -212,6 +209,15 @@ def _metric_trends(nights: list[NightlyResult]) -> Iterator[tuple[str, Trend]]:
         if shifts:
             worse = any(shift.own_change < 0 for shift in shifts)
             yield name, replace(found, shifts=shifts, slowdown=found.slowdown if worse else None)
+
+
+def _logarithm(values: Values) -> Values:
+    if values.min() > 0:
+        return np.log(values)
+    # arcsinh is a logarithm that goes through zero.
+    least = abs(values[values != 0]).min()
+    scaled: Values = 10 * values / least
+    return np.arcsinh(scaled)
 
 
 def _machine_speeds(nights: list[NightlyResult]) -> tuple[Values, list[int]]:
@@ -239,6 +245,14 @@ def _machine_speeds(nights: list[NightlyResult]) -> tuple[Values, list[int]]:
     return np.array(speeds) - np.median(speeds), starts[1:]
 
 
+class _Step(NamedTuple):
+    """A step in log speed, as measured and net of the machine."""
+
+    night: int
+    size: float
+    net_size: float
+
+
 def _shifts(
     nights: list[NightlyResult], machine: Values, blind: list[int], threshold: float
 ) -> Iterator[ChangePoint]:
@@ -249,14 +263,15 @@ def _shifts(
     least = -math.log1p(-threshold)
 
     def shift(
-        kind: Literal["step", "creep"], old: int, new: int, *sizes: float
+        kind: Literal["step", "creep"], old: int, new: int, size: float, net_size: float
     ) -> ChangePoint | None:
-        size, net_size = sizes
         probed = nights[old].probes and nights[new].probes
         if not probed or (kind == "step" and _near(new, blind)):
             return ChangePoint(kind, "code", math.expm1(size), None, nights[old], nights[new])
         cause = _cause(size, net_size, least)
-        return cause and ChangePoint(
+        if not cause:
+            return None
+        return ChangePoint(
             kind, cause, math.expm1(size), math.expm1(net_size), nights[old], nights[new]
         )
 
@@ -265,21 +280,29 @@ def _shifts(
     found += [night for night in raw.steps(least / 2) if not _near(night, found)]
     bounds = [0, *sorted(found), len(nights)]
     steps = [
-        (around[1], raw.size(*around), net.size(*around))
-        for around in zip(bounds, bounds[1:], bounds[2:], strict=False)
+        _Step(night, raw.size(start, night, end), net.size(start, night, end))
+        for start, night, end in zip(bounds, bounds[1:], bounds[2:], strict=False)
     ]
-    yield from filter(None, (shift("step", night - 1, night, *sizes) for night, *sizes in steps))
+    for step in steps:
+        point = shift("step", step.night - 1, step.night, step.size, step.net_size)
+        if point:
+            yield point
 
     # Creep is what remains without the steps that a single night would have flagged.
-    large = [step for step in steps if max(map(abs, step[1:])) >= least]
-    raw = raw.without([(night, size) for night, size, _ in large])
-    net = net.without([(night, size) for night, _, size in large])
-    if decline := net.decline(least) or raw.decline(least):
-        sizes = decline.size_in(raw), decline.size_in(net)
-        small = [min(step[1:]) for step in steps if step not in large and step[0] > decline.start]
-        mostly_one_step = min(small, default=0) < min(sizes) * 2 / 3
-        if not mostly_one_step and (creep := shift("creep", decline.start, -1, *sizes)):
-            yield creep
+    large = [step for step in steps if max(abs(step.size), abs(step.net_size)) >= least]
+    raw = raw.without([(step.night, step.size) for step in large])
+    net = net.without([(step.night, step.net_size) for step in large])
+    decline = net.decline(least) or raw.decline(least)
+    if not decline:
+        return
+    size, net_size = decline.size_in(raw), decline.size_in(net)
+    small = [step for step in steps if step not in large and step.night > decline.start]
+    steepest = min((min(step.size, step.net_size) for step in small), default=0)
+    if steepest < min(size, net_size) * 2 / 3:
+        return  # It is mostly one step, which is already reported.
+    creep = shift("creep", decline.start, -1, size, net_size)
+    if creep:
+        yield creep
 
 
 def _near(night: int, others: Sequence[int]) -> bool:
@@ -302,7 +325,10 @@ def _standing(shifts: list[ChangePoint], threshold: float) -> float:
     """How far the code is below its best, by the shifts that later ones have not made good."""
 
     def level_after(changes: Iterable[float]) -> float:
-        return reduce(lambda level, change: min(1.0, level * (1 + change)), changes, 1.0)
+        level = 1.0
+        for change in changes:
+            level = min(1.0, level * (1 + change))  # A gain sets a new best.
+        return level
 
     own = [shift for shift in shifts if shift.cause == "code"]
     steps = [shift.own_change for shift in own if shift.kind == "step"]

@@ -110,13 +110,15 @@ class Signal:
     def _strength(self, start: int, step: int, end: int, least: float) -> float:
         """From 1 up if a cut is large, beyond chance, and more of a jump than a slope."""
         before, after = self._sides(start, step, end)
-        values, size = np.concatenate([before, after]), float(after.mean() - before.mean())
+        values = np.concatenate([before, after])
+        size = float(after.mean() - before.mean())
         count = len(values)
         squares = before.var() * len(before) + after.var() * len(after)
         scatter = max(self.noise, math.sqrt(squares / (count - 2)))
         error = scatter * math.sqrt(1 / len(before) + 1 / len(after))
         needed = -float(stdtrit(count - 2, _FALSE_STEP_RATE / len(self.values)))
 
+        # Fit a jump beside a slope, which may bend at the cut if both sides are long enough.
         time = np.arange(count) - len(before) + 0.5
         terms = [time > 0, np.ones(count), time]
         if min(len(before), len(after)) >= 5:
@@ -127,11 +129,10 @@ class Signal:
         squares = np.sum((values - design @ fit) ** 2)
         scatter = max(self.noise, math.sqrt(squares / (count - len(terms))))
         jump = float(fit[0]) * math.copysign(1, size)
-        return min(
-            min(abs(size), jump) / least,
-            abs(size) / error / needed,
-            jump / (scatter * math.sqrt(inverse[0, 0])) / _JUMP_DEVIATIONS,
-        )
+        large = min(abs(size), jump) / least
+        beyond_chance = abs(size) / error / needed
+        sudden = jump / (scatter * math.sqrt(inverse[0, 0])) / _JUMP_DEVIATIONS
+        return min(large, beyond_chance, sudden)
 
 
 @dataclass(frozen=True)

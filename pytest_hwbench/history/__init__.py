@@ -1,0 +1,1 @@
+"""`hwbench history`: change points, creep and gaps in nightly results."""
