@@ -40,7 +40,7 @@ class Accelerator:
     driver: str | None = None
     newest_cuda: int | None = None
     """The last major version of CUDA that the driver runs."""
-    lost_peers: list[str] = field(default_factory=list)
+    lost_peers: dict[str, str] = field(default_factory=dict)
     """What the driver said of each other device that it lists and can't reach."""
 
 

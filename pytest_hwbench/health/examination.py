@@ -133,8 +133,7 @@ class Examiner:
         if not self._case.traits.is_accelerator:
             return
         accelerators, _ = self._host.machine.accelerators(self._backend)
-        for error in accelerators[0].lost_peers:
-            name = error.partition(" did")[0]
+        for name, error in accelerators[0].lost_peers.items():
             yield Sampled(
                 kind="accelerator", host=self._asked.name, name=name, model="", error=error
             )

@@ -1,5 +1,7 @@
 """What `hwbench health` samples, the report that it writes, and the speeds that it keeps."""
 
+# ruff: noqa: RUF012 (pydantic copies a mutable default)
+
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path

@@ -41,7 +41,7 @@ def visible_gpus() -> list[dict[str, Any]]:
     # A process that can see a MIG slice sees the first one, and no other device.
     seen = [gpu for gpu in working if gpu["id"].startswith("MIG-")][:1] or working
     shares = share_out([gpu["host_cores"] for gpu in seen])
-    lost = [gpu["error"] for gpu in visible if "error" in gpu and "answer" in gpu["error"]]
+    lost = {gpu["lost"]: gpu["error"] for gpu in visible if "lost" in gpu}
     return [
         gpu | {"host_cores": x, "lost_peers": lost} for gpu, x in zip(seen, shares, strict=True)
     ]
@@ -52,7 +52,8 @@ def _card(index: int) -> dict[str, Any]:
     try:
         return _describe(pynvml.nvmlDeviceGetHandleByIndex(index))
     except pynvml.NVMLError as error:
-        return {"id": "", "error": f"GPU {index} did not answer ({error})"}
+        name = f"GPU {index}"
+        return {"id": "", "lost": name, "error": f"{name} did not answer ({error})"}
 
 
 def _usable_part(gpu: dict[str, Any]) -> dict[str, Any]:
