@@ -45,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pytest_hwbench.cli.trials import Experiment, Trials
+    from pytest_hwbench.calibration.rates import calibration_report
+    from pytest_hwbench.calibration.trials import Experiment, Trials
     from pytest_hwbench.cli.workspace import as_python_m, call_of, serial_flags, workspace
     from pytest_hwbench.plugin import inventory
-    from pytest_hwbench.reports.calibration import calibration_report
 
     experiments = [
         Experiment(mode, arguments.threshold or threshold, arguments.slowdown or slowdown)

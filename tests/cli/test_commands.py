@@ -102,7 +102,7 @@ def test_accept_refuses_and_writes_nothing(save, measured, tmp_path, capsys, fla
 
 @pytest.mark.exhaustive
 def test_calibrate_plants_real_work_and_counts_verdicts(project, capsys, monkeypatch):
-    monkeypatch.setattr("pytest_hwbench.cli.trials._PILOT_LAUNCHES", [3])
+    monkeypatch.setattr("pytest_hwbench.calibration.trials._PILOT_LAUNCHES", [3])
     project.benchmark("sleep=0.02", marker='precision=["fp32", "bf16"]')
     assert main(["calibrate", "test_tiny.py"]) == 4
     assert "name exactly one case" in capsys.readouterr().err

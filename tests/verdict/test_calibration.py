@@ -1,10 +1,8 @@
 import pytest
 
+from pytest_hwbench.calibration.rates import PEERS, Series, Trial, calibration_report
 from pytest_hwbench.records.judgement import Policy
-from pytest_hwbench.reports.calibration import calibration_report
-from pytest_hwbench.verdict.calibration import Series, Trial
 from pytest_hwbench.verdict.judge import compare, conclude
-from pytest_hwbench.verdict.peers import PEERS
 
 STALLS = ([0.1] * 9 + [0.5]) * 3
 

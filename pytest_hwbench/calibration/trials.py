@@ -1,11 +1,13 @@
 """The trials of `hwbench calibrate`. Each has new servers and workers, as a user's run would."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pytest_hwbench.calibration.rates import Series, Trial
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts, HostSettings
 from pytest_hwbench.engine.request import Against, NewBaseline, OtherSide, Request, StoredBaseline
@@ -14,7 +16,6 @@ from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import FORMAT, write_record
 from pytest_hwbench.records.results import Results
 from pytest_hwbench.reports.wording import signed_change
-from pytest_hwbench.verdict.calibration import Series, Trial
 
 _TRIALS_A_BASELINE = 6
 _PILOT_PRODUCTS = 500
@@ -40,20 +41,14 @@ class Trials:
         self._paired = OtherSide.on_interpreter(request, request.side.interpreter.python)
 
     def run(self, experiments: list[Experiment], count: int, age: float) -> Iterator[Series]:
-        # Several baselines, so that the rates are not one baseline's luck. They age meanwhile.
-        stored = any(experiment.mode == "stored" for experiment in experiments)
-        baselines = [
-            self._folder / f"baselines-{index}"
-            for index in range(-(-count // _TRIALS_A_BASELINE) if stored else 0)
-        ]
-        for index, folder in enumerate(baselines):
-            case = self._trial(f"baseline-{index}", NewBaseline(folder)).case
-            if measurement := case.measurement:
-                BaselineStore(folder).save(measurement)
+        baselines = []
+        if any(experiment.mode == "stored" for experiment in experiments):
+            baselines = self._record_baselines(count)  # First, so that they age meanwhile.
         ripe = time.monotonic() + age
         cost = self._cost_of_a_product(max(experiment.slowdown for experiment in experiments))
         for experiment in experiments:
-            if experiment.mode == "stored" and (wait := ripe - time.monotonic()) > 0:
+            wait = ripe - time.monotonic()
+            if experiment.mode == "stored" and wait > 0:
                 print(f"waiting {wait:.0f} s for the baselines to age", flush=True)
                 time.sleep(wait)
             added = max(1, round(experiment.slowdown / cost))
@@ -66,6 +61,17 @@ class Trials:
                 unchanged.append(self._trial(f"{mode}-unchanged-{index}", against, 0, **rules))
                 slowed.append(self._trial(f"{mode}-slowed-{index}", against, added, **rules))
             yield Series(mode, experiment.slowdown, unchanged, slowed)
+
+    def _record_baselines(self, trials: int) -> list[Path]:
+        """Several, so that the rates are not one baseline's luck."""
+        folders = []
+        for index in range(math.ceil(trials / _TRIALS_A_BASELINE)):
+            folder = self._folder / f"baselines-{index}"
+            case = self._trial(f"baseline-{index}", NewBaseline(folder)).case
+            if case.measurement:
+                BaselineStore(folder).save(case.measurement)
+            folders.append(folder)
+        return folders
 
     def _cost_of_a_product(self, slowdown: float) -> float:
         """The share of a step that one unit of added work takes, from two paired pilot runs."""

@@ -1,0 +1,1 @@
+"""`hwbench calibrate`: how often the gate errs on this machine."""
