@@ -10,10 +10,8 @@ from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout, Shape
-from pytest_hwbench.planning.devices import named_device
-from pytest_hwbench.planning.memory import Job
-from pytest_hwbench.planning.models import NAMED, RECOMPUTE, Model
-from pytest_hwbench.planning.schedule import Plan
+from pytest_hwbench.planning.models import NAMED, RECOMPUTE, Job, Model
+from pytest_hwbench.planning.plan import Plan, as_json, as_text, named_device
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 _WITH_COUNTS = (
@@ -78,23 +76,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pytest_hwbench.planning import summary
-
     if arguments.counts:
         return _run_counted(arguments)
     if arguments.case and not arguments.results:
         raise HwbenchError("-k picks a case from --results, which is not given")
     plan, notes = _measured_plan(arguments) if arguments.results else (_plan(arguments), [])
     if arguments.json:
-        print(json.dumps(summary.as_json(plan, notes), indent=2))
+        print(json.dumps(as_json(plan, notes), indent=2))
     else:
-        print(summary.as_text(plan, notes))
+        print(as_text(plan, notes))
     return 0
 
 
 def _run_counted(arguments: argparse.Namespace) -> int:
     from pytest_hwbench.planning import measured
-    from pytest_hwbench.planning.counted import CountedPlan
     from pytest_hwbench.records.counts import Count
     from pytest_hwbench.records.measurement import Measurement
 
@@ -116,7 +111,7 @@ def _run_counted(arguments: argparse.Namespace) -> int:
     if arguments.results:
         timed = measured.read_training(arguments.results, arguments.case, Measurement)
         tflops = measured.tflops_per_device(timed)
-    plan = CountedPlan(
+    plan = measured.CountedPlan(
         count=count,
         gpus=gpus,
         steps=steps,

@@ -14,7 +14,7 @@ from pytest_hwbench.engine.request import Against, NewBaseline, OtherSide, Reque
 from pytest_hwbench.engine.rounds import Rounds
 from pytest_hwbench.engine.runner import Runner
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.planning.roofline import estimate
+from pytest_hwbench.planning.measured import estimate
 from pytest_hwbench.processes.workers import WorkerError
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.counts import CardEstimate, Count

@@ -21,7 +21,7 @@ from pytest_hwbench.engine.request import (
 from pytest_hwbench.engine.rounds import Rounds
 from pytest_hwbench.engine.runner import Diverged
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.planning.memory import least_bytes_per_device
+from pytest_hwbench.planning.models import least_bytes_per_device
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.judgement import Method
 from pytest_hwbench.records.measurement import Measurement

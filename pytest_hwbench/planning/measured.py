@@ -1,18 +1,30 @@
-"""A device's speed or a step's counted work, taken from a results file or a baseline."""
+"""Planning from what a run recorded: a measured speed, or a step's counted work."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.catalogue import known_cards
-from pytest_hwbench.planning.devices import Device
+from pytest_hwbench.planning.plan import DAY_SECONDS, Device
 from pytest_hwbench.records.baselines import read_observations
-from pytest_hwbench.records.counts import Count
+from pytest_hwbench.records.counts import Bound, CardEstimate, Count
 from pytest_hwbench.records.measurement import Measurement, Observation
 from pytest_hwbench.records.results import is_named
-from pytest_hwbench.registry.metrics import FLOPS
+from pytest_hwbench.registry.devices import Card
+from pytest_hwbench.registry.metrics import BYTES_MOVED, FLOPS, KERNEL_LAUNCHES, PEAK_MEMORY
+from pytest_hwbench.units import number, quantity
+from pytest_hwbench.worker.protocol import RankCounts
 
 _SHOWN_CASES = 20
+
+# The roofline's assumptions, which no real card has checked.
+_LAUNCH_SECONDS = 1e-5
+"""What Python, the dispatcher and the driver spend on one launch."""
+_USABLE_SHARE = 0.93
+"""The driver keeps some memory, and the allocator's blocks are never all full."""
+_CONTEXT_BYTES = 2**29
+"""A CUDA context's, and as much again for NCCL's buffers."""
 
 T = TypeVar("T", Measurement, Count)
 
@@ -61,3 +73,101 @@ def device_of(measurement: Observation) -> Device:
         memory_bytes=hardware.memory_gib and hardware.memory_gib << 30,
         peak_tflops=card.half_tflops if card else None,
     )
+
+
+def estimate(
+    counts: RankCounts, name: str, card: Card, *, precision: str, world_size: int, batch: int | None
+) -> CardEstimate:
+    """Each operator takes the longer of its arithmetic and its traffic, at the card's peaks."""
+    half = card.half_tflops * 1e12
+    single = card.peak_flops("tf32" if precision == "tf32" else "fp32") or half
+    seconds: dict[Bound, float] = {"arithmetic": 0, "memory traffic": 0}
+    for site in counts.sites:
+        arithmetic = site.counts.get(FLOPS, 0) / (half if site.half else single)
+        traffic = site.counts.get(BYTES_MOVED, 0) / (card.gb_per_second * 1e9)
+        if arithmetic > traffic:
+            seconds["arithmetic"] += arithmetic
+        else:
+            seconds["memory traffic"] += traffic
+    on_card = sum(seconds.values())
+    on_host = counts.totals[KERNEL_LAUNCHES] * _LAUNCH_SECONDS
+    bound = "launches" if on_host > on_card else max(seconds, key=lambda each: seconds[each])
+    seconds["launches"] = on_host
+    room = int(_USABLE_SHARE * (card.memory_gib << 30)) - _CONTEXT_BYTES * min(world_size, 2)
+    return CardEstimate(
+        card=name,
+        bound=bound,
+        shares={k: round(v / (max(on_card, on_host) or 1), 3) for k, v in seconds.items()},
+        usable_bytes=max(0, room),
+        fits=counts.totals[PEAK_MEMORY] <= room,
+        largest_batch=batch and _largest_batch(counts, batch, room),
+    )
+
+
+def _largest_batch(counts: RankCounts, batch: int, room: int) -> int | None:
+    if not counts.activation_bytes:
+        return None
+    fixed, peak = counts.bytes_beside_activations, counts.totals[PEAK_MEMORY]
+    if peak > room and fixed + counts.activation_bytes <= room:
+        fixed = int(peak - counts.activation_bytes)  # The peak comes at another moment.
+    largest = max(0, batch * (room - fixed) // counts.activation_bytes)
+    return max(largest, batch) if peak <= room else min(largest, batch - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountedPlan:
+    """A plan for the very job that `--hw-count` counted. More devices are more replicas of it."""
+
+    count: Count
+    gpus: int
+    steps: float | None
+    tflops: float | None
+    deadline_days: float | None
+    price: float | None
+
+    def figures(self) -> dict[str, Any]:
+        totals, tflops, days = self.count.counts.totals, self.tflops, self.deadline_days
+        per_device = self.steps and self.steps * totals[FLOPS]
+        if per_device and days:
+            tflops = per_device / (days * DAY_SECONDS) / 1e12
+        elif per_device and tflops:
+            days = per_device / (tflops * 1e12) / DAY_SECONDS
+        hours = days and days * 24 * self.gpus
+        return {
+            "case": self.count.key.id,
+            "parameters": self.count.work.parameters,
+            "gpus": self.gpus,
+            "steps": self.steps,
+            "flops_per_step": totals[FLOPS] * self.gpus,
+            "flops": per_device and per_device * self.gpus,
+            "tflops_per_device": tflops,
+            "days": days,
+            "device_hours": hours,
+            "cost": hours and self.price and hours * self.price,
+            "memory_bytes": {"total": round(totals[PEAK_MEMORY])},
+            "fits": self.count.estimates[0].fits if self.count.estimates else None,
+            "cards": [each.model_dump() for each in self.count.estimates],
+        }
+
+    def as_text(self) -> str:
+        found = self.figures()
+        whole = f", {found['flops']:.3g} in all" if found["flops"] else ""
+        cost = f", ${found['cost']:,.2f}" if found["cost"] else ""
+        rows = [
+            ("model", f"{found['parameters']:,} parameters, as counted in {found['case']}"),
+            ("FLOPs", f"{found['flops_per_step']:.3g} per step on {self.gpus:,} devices{whole}"),
+            ("memory", f"{quantity('B', found['memory_bytes']['total'])} of tensors per device"),
+        ]
+        for card in self.count.estimates:
+            answer = "fits" if card.fits else "does not fit"
+            if card.largest_batch is not None:
+                answer += f", up to a batch of {card.largest_batch:,}"
+            rows.append(("device", f"{card.card}: {answer}"))
+        if found["days"] and found["tflops_per_device"]:
+            label = "needs" if self.deadline_days else "speed"
+            rows.append((label, f"{number(found['tflops_per_device'])} TFLOP/s per device"))
+            hours = number(found["device_hours"])
+            rows.append(("time", f"{number(found['days'])} days, {hours} device-hours{cost}"))
+        else:
+            rows.append(("note", "for days, give a length, and --tflops, --results or --days"))
+        return "\n".join(f"{label + ':':<8}{text}" for label, text in rows)

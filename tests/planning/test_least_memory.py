@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_hwbench import Layout, Shape
-from pytest_hwbench.planning.memory import Job, estimate, least_bytes_per_device
-from pytest_hwbench.planning.models import NAMED, Model
+from pytest_hwbench.planning.models import NAMED, Job, Model, estimate, least_bytes_per_device
 
 
 @pytest.mark.parametrize("batch", [1, 32])

@@ -21,7 +21,7 @@ import torch
 from pytest_hwbench import Evaluation, Generation
 from pytest_hwbench.devices.cuda.backend import CudaBackend
 from pytest_hwbench.options import Options
-from pytest_hwbench.planning.memory import least_bytes_per_device
+from pytest_hwbench.planning.models import least_bytes_per_device
 from pytest_hwbench.plugin.matrix import parameters_of
 from pytest_hwbench.simulator.gpus import parse_gpus
 from pytest_hwbench.tasks.evaluation import evaluate

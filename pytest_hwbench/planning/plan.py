@@ -1,15 +1,15 @@
-"""A plan as text, and as JSON values."""
+"""A plan: from a speed to days and cost, or from a deadline to a speed, as text and as JSON."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tabulate import tabulate
 
-from pytest_hwbench.planning.memory import Job, estimate
-from pytest_hwbench.planning.models import RECOMPUTE
-from pytest_hwbench.planning.schedule import Plan
+from pytest_hwbench.hardware.catalogue import card_name, known_cards
+from pytest_hwbench.planning.models import RECOMPUTE, Job, estimate
 
+DAY_SECONDS = 86400
 # The estimate leaves out the runtime's context, communication buffers and fragmentation.
 _TIGHT_SHARE = 0.8
 _FIGURES = (
@@ -30,11 +30,120 @@ _FIGURES = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """A card, as far as a plan needs to know it."""
+
+    name: str
+    memory_bytes: int | None = None
+    peak_tflops: float | None = None
+    """Dense, in half precision."""
+
+
+def named_device(given: str) -> Device:
+    """By its whole name, or as `a100-80gb`, or as `a100`, which is the one with least memory."""
+    found = card_name(given)
+    card = known_cards()[found]
+    return Device(name=found, memory_bytes=card.memory_gib << 30, peak_tflops=card.half_tflops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A figure is None if something that it follows from is."""
+
+    job: Job
+    tokens: float | None = None
+    device: Device | None = None
+    tflops: float | None = None
+    """What each device sustains, recomputation included."""
+    deadline_days: float | None = None
+    """In place of `tflops`."""
+    price: float | None = None
+    """Of a device-hour."""
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.job.model.flops_per_token(self.job.recompute)
+
+    @property
+    def flops(self) -> float | None:
+        return self.tokens and self.tokens * self.flops_per_token
+
+    @property
+    def flops_per_step(self) -> int | None:
+        batch = self.job.global_batch
+        return batch and batch * self.job.model.seq_length * self.flops_per_token
+
+    @property
+    def samples(self) -> float | None:
+        return self.tokens and self.tokens / self.job.model.seq_length
+
+    @property
+    def steps(self) -> float | None:
+        return self.samples and self.job.global_batch and self.samples / self.job.global_batch
+
+    @property
+    def tflops_per_device(self) -> float | None:
+        if self.deadline_days and self.flops:
+            return self.flops / (self.deadline_days * DAY_SECONDS * self.job.gpus) / 1e12
+        return self.tflops
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        tflops = self.tflops_per_device
+        return tflops and tflops * 1e12 * self.job.gpus / self.flops_per_token
+
+    @property
+    def samples_per_second(self) -> float | None:
+        return self.tokens_per_second and self.tokens_per_second / self.job.model.seq_length
+
+    @property
+    def samples_per_second_per_device(self) -> float | None:
+        return self.samples_per_second and self.samples_per_second / self.job.gpus
+
+    @property
+    def mfu(self) -> float | None:
+        tflops, peak = self.tflops_per_device, self.device.peak_tflops if self.device else None
+        useful = self.job.model.flops_per_token() / self.flops_per_token
+        return tflops and peak and useful * tflops / peak
+
+    @property
+    def days(self) -> float | None:
+        rate = self.tokens_per_second
+        return self.deadline_days or (self.tokens and rate and self.tokens / rate / DAY_SECONDS)
+
+    @property
+    def device_hours(self) -> float | None:
+        return self.days and self.days * 24 * self.job.gpus
+
+    @property
+    def cost(self) -> float | None:
+        return self.device_hours and self.price and self.device_hours * self.price
+
+    def memory_share(self, job: Job) -> float | None:
+        """The share of this plan's device that a job would take."""
+        room = self.device.memory_bytes if self.device else None
+        return room and estimate(job).total / room
+
+    def fits(self, job: Job) -> bool | None:
+        """Unknown without a device, or if the states fit and the activations are unknown."""
+        share = self.memory_share(job)
+        if share is None or (share <= 1 and job.model.shape is None):
+            return None
+        return share <= 1
+
+
 def as_json(plan: Plan, notes: list[str]) -> dict[str, Any]:
     def memory(job: Job) -> dict[str, Any]:
         found = estimate(job)
         return {"memory_bytes": asdict(found) | {"total": found.total}, "fits": plan.fits(job)}
 
+    alternatives = []
+    for row in _alternatives(plan.job):
+        for job in row:
+            alternatives.append(
+                {"zero": job.layout.zero, "recompute": job.recompute, **memory(job)}
+            )
     model = plan.job.model
     return {
         "parameters": model.parameters,
@@ -43,11 +152,7 @@ def as_json(plan: Plan, notes: list[str]) -> dict[str, Any]:
         "shape": model.shape and asdict(model.shape),
         "gpus": plan.job.gpus,
         "device": plan.device and asdict(plan.device),
-        "alternatives": [
-            {"zero": job.layout.zero, "recompute": job.recompute, **memory(job)}
-            for row in _alternatives(plan.job)
-            for job in row
-        ],
+        "alternatives": alternatives,
         "notes": [*notes, *_cautions(plan)],
     }
 
@@ -57,18 +162,23 @@ def as_text(plan: Plan, notes: list[str]) -> str:
     headers = ["GB per device", *(f"recompute {job.recompute}" for job in rows[0])]
     if plan.job.model.shape is None:
         headers[1] = "states"
-    cells = [[f"ZeRO {row[0].layout.zero}", *(_cell(plan, job) for job in row)] for row in rows]
-    facts = [*_facts(plan), *(("note", note) for note in [*notes, *_cautions(plan)])]
+    cells = []
+    for row in rows:
+        sizes = [_cell(plan, job) for job in row]
+        cells.append([f"ZeRO {row[0].layout.zero}", *sizes])
+    facts = list(_facts(plan))
+    facts += [("note", note) for note in [*notes, *_cautions(plan)]]
     lines = [f"{label + ':':<8}{text}" for label, text in facts]
     return "\n".join([*lines, "", tabulate(cells, headers, disable_numparse=True)])
 
 
 def _alternatives(job: Job) -> list[list[Job]]:
     kinds = RECOMPUTE if job.model.shape else (job.recompute,)
-    return [
-        [replace(job, layout=replace(job.layout, zero=zero), recompute=kind) for kind in kinds]
-        for zero in range(4)
-    ]
+    rows = []
+    for zero in range(4):
+        layout = replace(job.layout, zero=zero)
+        rows.append([replace(job, layout=layout, recompute=kind) for kind in kinds])
+    return rows
 
 
 def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
