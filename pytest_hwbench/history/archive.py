@@ -102,11 +102,9 @@ def newest_results(runs: Iterable[Run]) -> list[Results]:
         ids = [(case_id, not key and case_id in simulated) for case_id, key in run.cases]
         wanted = []
         for index, (_, key) in enumerate(run.cases):
-            if key:
-                superseded = key in seen_keys
-            else:
-                superseded = outdated and ids[index] in seen_ids
-            if not superseded:
+            if key in seen_keys:
+                continue
+            if key or not outdated or ids[index] not in seen_ids:
                 wanted.append(index)
         if not outdated:
             found.append(_read_cases(run.path, wanted))
