@@ -6,7 +6,7 @@ from statistics import median
 from pytest_hwbench.diagnosis import culprits, sites
 from pytest_hwbench.diagnosis.timeline import Timeline, milliseconds
 from pytest_hwbench.records.judgement import Culprit, Judgement
-from pytest_hwbench.records.measurement import POWER_CAP, Measurement
+from pytest_hwbench.records.measurement import POWER_CAP, Measurement, new_fallbacks
 from pytest_hwbench.records.profile import Counts, Operator, Phase, Profile, Recompilation
 from pytest_hwbench.registry.metrics import (
     FIRST_STEP,
@@ -15,7 +15,6 @@ from pytest_hwbench.registry.metrics import (
     METRICS,
     PEAK_MEMORY,
 )
-from pytest_hwbench.verdict.training import new_fallbacks
 
 # Shares of the time that a step gained.
 _RANK_SHARE = 0.5

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_hwbench.records.measurement import Launch, Measurement
-from pytest_hwbench.verdict.job import aligned
+from pytest_hwbench.records.measurement import Launch, Measurement, aligned
 
 # A pause is a step that takes this many times as long as its neighbours, and this much longer.
 _PAUSE_FACTOR, _PAUSE_SECONDS = 5, 0.1

@@ -355,3 +355,21 @@ class Measurement(Observation):
             return None
         samples = sum(launch.samples for launch in self.launches)
         return self.samples_per_second * sum(filter(None, totals)) / samples
+
+
+def aligned(reference: Measurement, candidate: Measurement) -> tuple[list[Watch], list[Watch]]:
+    """Both sides' watches, cut to the steps that all of them took."""
+    every = [*reference.watches, *candidate.watches]
+    counts = {len(watch.step_seconds) for watch in every}
+    if len(counts) <= 1 and all(watch.ending_seconds is not None for watch in every):
+        return reference.watches, candidate.watches
+    old, new = ([x.until(min(counts)) for x in side.watches] for side in (reference, candidate))
+    return old, new
+
+
+def new_fallbacks(reference: Measurement, candidate: Measurement) -> list[str]:
+    """The operators that fall back to the CPU only in the candidate."""
+    old, new = (
+        {op for x in side.launches for op in x.fallbacks} for side in (reference, candidate)
+    )
+    return sorted(new - old)

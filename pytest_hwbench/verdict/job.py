@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, variance
 
 from pytest_hwbench.records.judgement import Change, MetricJudgement, Policy, Verdict
-from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.records.measurement import Measurement, aligned
 from pytest_hwbench.records.watch import Watch
 from pytest_hwbench.registry.metrics import FIRST_STEP, JOB_SECONDS, MEMORY_GROWTH, METRICS
 from pytest_hwbench.units import quantity
@@ -28,16 +28,6 @@ _ASSUMED_FREEDOM = 30
 
 Stretches = Callable[[Watch], list[float]]
 """From a watch to the stretches of it that a metric adds up, besides importing torch."""
-
-
-def aligned(reference: Measurement, candidate: Measurement) -> tuple[list[Watch], list[Watch]]:
-    """Both sides' watches, cut to the steps that all of them took."""
-    every = [*reference.watches, *candidate.watches]
-    counts = {len(watch.step_seconds) for watch in every}
-    if len(counts) <= 1 and all(watch.ending_seconds is not None for watch in every):
-        return reference.watches, candidate.watches
-    old, new = ([x.until(min(counts)) for x in side.watches] for side in (reference, candidate))
-    return old, new
 
 
 def _start_up(watch: Watch) -> list[float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 
 from pytest_hwbench.precisions import NUMBER_FORMATS
-from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.records.measurement import Measurement, new_fallbacks
 from pytest_hwbench.records.metrics import Observed
 
 _LOSS_WINDOWS = 4
@@ -93,13 +93,6 @@ def _skipping(reference: Measurement, candidate: Measurement) -> Review:
     if new > max(0.5, 2 * old):
         return Review([f"training went wrong: {text}"])
     return Review(warnings=[text] if new > _SKIPS_THAT_WARN else [])
-
-
-def new_fallbacks(reference: Measurement, candidate: Measurement) -> list[str]:
-    old, new = (
-        {op for x in side.launches for op in x.fallbacks} for side in (reference, candidate)
-    )
-    return sorted(new - old)
 
 
 def loss_departure(reference: Measurement, candidate: Measurement) -> str | None:
