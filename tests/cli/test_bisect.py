@@ -49,7 +49,6 @@ def search(tree, scratch, good, bad):
     def mark(commit):
         seen.append(commit)
         with Checkout.of(git.Revision(tree, commit)) as checkout:
-            checkout.furnish()
             return (checkout.folder / "state").read_text().split()[0]
 
     return history.bisect(good, bad, mark), seen

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from pytest_hwbench import HwbenchError
-from pytest_hwbench.workspace import git
+from pytest_hwbench.workspace import differences, git
 
 
 def test_export_gives_the_commit_and_leaves_the_repository_alone(project, tmp_path):
@@ -116,13 +116,9 @@ def test_a_tree_whose_repository_only_the_variables_name(project, tmp_path, monk
     assert (tmp_path / "ref/folder/file").read_text() == "text"
 
 
-def test_ignored_data_is_shared_without_code_and_small_files_are_safe(
-    project, tmp_path, monkeypatch
-):
-    from pytest_hwbench.launch import ignored
-
-    monkeypatch.setattr(ignored, "_COPIED_BYTES", 1000)
-    monkeypatch.setattr(ignored, "_MOST_FILES", 10)
+def test_a_ref_shares_the_ignored_data_and_not_the_ignored_code(project, tmp_path, monkeypatch):
+    """tests/workspace/test_views.py shows that the ref's writes to that data are private."""
+    monkeypatch.setattr(differences, "_MOST_SEARCHED_FILES", 10)
     project.write(".gitignore", "data/\nout/\nimages/\n*.bin\nlocal.py\n")
     project.write("settings.bin", "the ref's")
     (outside := tmp_path / "outside").mkdir()
@@ -134,22 +130,14 @@ def test_ignored_data_is_shared_without_code_and_small_files_are_safe(
     project.git("rm", "--cached", "settings.bin", "was a link")
     (project.path / "was a link").unlink()
     names = ["data/log", "data/load.py", "data/lib.so.1", "local.py", "settings.bin", "new/a.bin"]
-    for name in [*names, "new/notes", "was a link/a.bin", *(f"images/{n}" for n in range(11))]:
+    for name in [*names, "new/notes", "was a link/a.bin", *(f"images/{n}.py" for n in range(11))]:
         project.write(name, "the user's")
-    project.write("data/train", "x" * 2000)
     (project.path / "out").mkdir()
-    checkout = tmp_path / "deeper/ref"
-    git.export(git.resolve(project.path, "HEAD"), checkout)
-    ignored.share_data(project.path, checkout)
+    export = tmp_path / "deeper/ref"
+    git.export(git.resolve(project.path, "HEAD"), export)
+    found = differences.differences(project.path, export, shared=[])
 
-    assert {path.name for path in (checkout / "data").iterdir()} == {"log", "train"}
-    assert {path.name for path in (checkout / "new").iterdir()} == {"a.bin"}
-    assert not (checkout / "local.py").exists()
-    assert (checkout / "settings.bin").read_text() == "the ref's"
-    for linked in ("data/train", "images", "beside"):
-        assert (checkout / linked).samefile(project.path / linked)
-    for written in ("data/log", "data/more", "out/model"):
-        (checkout / written).write_text("the ref's")
-    assert (project.path / "data/log").read_text() == "the user's"
-    assert not (project.path / "data/more").exists()
-    assert [*(project.path / "out").iterdir(), *outside.iterdir()] == []
+    assert set(map(str, found.replaced)) == {"settings.bin", "was a link"}
+    # A folder with as many files as images/ is taken for data, whatever their names.
+    hidden = {"data/load.py", "data/lib.so.1", "local.py", "new/notes"}
+    assert set(map(str, found.hidden)) == hidden

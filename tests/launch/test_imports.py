@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +10,13 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_hwbench import HwbenchError
-from pytest_hwbench.workspace import git
-from pytest_hwbench.workspace.side import Interpreter
+from pytest_hwbench import Case, HwbenchError
+from pytest_hwbench.worker.private.view import Entry
+from pytest_hwbench.worker.protocol import Job
+from pytest_hwbench.workspace import checkout, git
+from pytest_hwbench.workspace.private_files import PrivateFiles
+from pytest_hwbench.workspace.protection import Protection, protection
+from pytest_hwbench.workspace.side import Side
 
 EVERY_PROCESS = """
 import multiprocessing, subprocess, sys
@@ -33,9 +38,9 @@ if __name__ == "__main__":
 class Sides:
     """A project whose package says which side it is, and a real environment to install it in."""
 
-    def __init__(self, project, tmp_path, monkeypatch):
-        self.project = project
-        self.checkout = tmp_path / "checkout"
+    def __init__(self, project, tmp_path, monkeypatch, method):
+        self.project, self.method = project, method
+        monkeypatch.setattr(checkout, "protection", lambda _: Protection(method))
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "v"], check=True)
         self.python = tmp_path / "v/bin/python"
         [self.packages] = tmp_path.glob("v/lib/*/site-packages")
@@ -47,7 +52,6 @@ class Sides:
         self.project.write(f"{folder}/model.py", "SIDE = 'ref'")
         self.project.commit()
         self.project.write(f"{folder}/model.py", "SIDE = 'candidate'")
-        git.export(git.resolve(self.project.path, "HEAD"), self.checkout)
 
     def copy(self, folder, name="mine", origin=None):
         shutil.copytree(self.project.path / folder, self.packages / name)
@@ -62,21 +66,27 @@ class Sides:
         (self.packages / "mine.pth").write_text(str(self.project.path / folder))
 
     def run_ref(self):
-        site = replace(
-            Interpreter.here(),
-            python=str(self.python),
-            path=[str(self.checkout)],
-            moved=[str(self.project.path), str(self.checkout)],
-        )
+        """Run main.py in the ref's files, as a launch's process would be."""
+        tree = self.project.path
         environ = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-        return subprocess.run(
-            site.command("main"), cwd=self.checkout, env=environ, capture_output=True, text=True
-        )
+        with checkout.Checkout.of(git.resolve(tree, "HEAD")) as ref, ref.kept_apart():
+            given = replace(ref.interpreter(tree, environ, [str(tree)]), python=str(self.python))
+            side = Side(interpreter=given, job=Job(case=Case(), factory=None))
+            with PrivateFiles(side) as files:
+                ours = files.interpreter
+                entry = Entry(view=files.view, folder=str(files.folder / "a"), forks_launches=True)
+                command = ours.command("main", entry=entry)
+                return subprocess.run(
+                    command, cwd=ours.cwd, env=ours.environ, capture_output=True, text=True
+                )
 
 
-@pytest.fixture
-def sides(project, tmp_path, monkeypatch):
-    return Sides(project, tmp_path, monkeypatch)
+@pytest.fixture(params=["overlay", "none"])
+def sides(project, tmp_path, monkeypatch, request):
+    """With the ref at the project's own path, and in a mirror."""
+    if request.param == "overlay" and protection(project.path).method != "overlay":
+        pytest.skip("needs overlays")
+    return Sides(project, tmp_path, monkeypatch, request.param)
 
 
 @pytest.mark.parametrize(
@@ -136,19 +146,25 @@ def test_libraries_stay_as_they_are(sides):
     ],
 )
 def test_the_trees_code_does_not_run_by_its_path(sides, code):
-    file = sides.project.write("tool.py", "print('ran')")
+    file = sides.project.write("tool.py", "print('ref')")
     sides.write("mine", main=code.replace("FILE", repr(str(file))))
-    done = sides.run_ref()
-    assert done.stdout == ""
-    assert f"{file} is the working tree's" in done.stderr
+    file.write_text("print('candidate')")
+    if sides.method == "overlay":
+        done = sides.run_ref()
+        assert done.stdout == "ref\n", done.stderr
+    else:
+        with pytest.raises(HwbenchError, match=re.escape(f"the working tree's version of {file}.")):
+            sides.run_ref()
 
 
-def test_an_install_that_lacks_the_change_under_test_is_refused(sides):
+@pytest.mark.parametrize("sides", ["none"], indirect=True)
+def test_an_install_that_lacks_the_change_under_test_is_refused(sides, tmp_path):
     from pytest_hwbench.workspace.sources import Sources
 
     sides.write("python/mine")
     sides.copy("python/mine", origin=".")
-    sources = Sources(sides.project.path, sides.checkout)
+    git.export(git.resolve(sides.project.path, "HEAD"), tmp_path / "ref")
+    sources = Sources(sides.project.path, tmp_path / "ref")
     sources.check_installed_is_current([])
     (sides.packages / "mine/model.py").write_text("SIDE = 'ref'")
     sources.check_installed_is_current([str(sides.project.path / "python")])
