@@ -1,11 +1,13 @@
 """Real runs of scripts that harm files, on each kind of machine."""
 
 import json
+import os
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from mock_servers import S3, Server
 
 SCRIPTS = Path(__file__).with_name("scripts")
 QUICK = ["--hw-launches=3", "--hw-steps=20", "--hw-no-diagnosis"]
@@ -146,6 +148,38 @@ def test_a_writable_folder_gets_the_jobs_files(gate, tmp_path):
     case = gate.run("--hw-watch=0", "--hw-writable", tmp_path / "new", "train.py", tmp_path / "new")
     assert case["outcome"] == "passed", case["error"]
     assert (tmp_path / "new/log").read_text() == "real"
+
+
+@only("user", "no namespaces")
+def test_an_upload_is_held_back_and_the_results_say_so(gate, monkeypatch):
+    before = """
+        import boto3
+        s3 = boto3.client("s3", endpoint_url=os.environ["MOCK_URL"])
+        assert s3.get_object(Bucket="bucket", Key="data/real")["Body"].read() == b"real"
+        s3.put_object(Bucket="bucket", Key="runs/first.pt", Body=b"untrained")
+    """
+    after = 's3.put_object(Bucket="bucket", Key="models/last.pt", Body=b"trained")'
+    gate.commit(before=before, after=after)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    with Server(S3) as server:
+        case = gate.run(
+            "train.py",
+            MOCK_URL=server.url,
+            AWS_ACCESS_KEY_ID="not-an-id",
+            AWS_SECRET_ACCESS_KEY="not-a-secret",
+            AWS_DEFAULT_REGION="us-east-1",
+            AWS_EC2_METADATA_DISABLED="true",
+        )
+    assert case["outcome"] == "passed", case["error"]
+    assert server.writes == []
+
+    # Only the watched job runs as far as the second upload.
+    first, last = "s3://bucket/runs/first.pt", "s3://bucket/models/last.pt"
+    assert case["measurement"]["held_back"] == [first]
+    assert case["measurement"]["watches"][0]["held_back"] == [last, first]
+    terminal = " ".join(gate.done.stdout.split())
+    assert f"uploads to {last}, {first} were held back" in terminal
 
 
 @only("root")
