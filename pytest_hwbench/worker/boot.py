@@ -6,7 +6,7 @@ This file is run by path and uses only the standard library: the interpreter may
 pytest_hwbench nor pytest, or may have the project installed from the user's tree when it is
 another ref that must run. IMPORTS_JSON holds:
 
-entry     the fields of an `Entry` (workspace/view.py), or null to see the real files
+entry     the fields of an `Entry` (private/view.py), or null to see the real files
 path      folders to put first on `sys.path`
 pinned    {package: folder}, taken from that folder whatever is installed
 borrowed  {package: folder}, taken from that folder only if it is not installed
@@ -122,7 +122,7 @@ def _holds_libraries(folder: str) -> bool:
 
 
 def _workspace(module: str) -> Any:
-    """A module of the workspace package that lies beside this file."""
+    """A module of the package `private`, which lies beside this file."""
     if _WORKSPACE not in sys.modules:
         init = Path(__file__).with_name("private") / "__init__.py"
         spec = spec_from_file_location(_WORKSPACE, init)
