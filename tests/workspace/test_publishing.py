@@ -394,12 +394,13 @@ class TestInstalling:
         assert "pytest_hwbench" not in modules
 
     def test_beside_the_finder_of_another_ref(self, job):
-        boot = Path(workspace.__file__).parents[1] / "worker" / "boot.py"
+        boot = Path(workspace.__file__).parents[1] / "boot.py"
         script = f"""
             import runpy
 
             imports = dict(moved=["/tree", "/checkout"], copied=dict(), renamed=dict())
-            sys.meta_path.insert(0, runpy.run_path({str(boot)!r})["CheckoutFinder"](imports))
+            imports["entry"] = dict(view=dict(checkout="/checkout", real=[]))
+            sys.meta_path.insert(0, runpy.run_path({str(boot)!r})["ProjectFinder"](imports))
             import boto3
 
             boto3.client("s3").put_object(Bucket="bucket", Key="key")
