@@ -3,6 +3,7 @@ import importlib
 import json
 import os
 import pkgutil
+import shlex
 import signal
 import subprocess
 import sys
@@ -169,6 +170,16 @@ def project(pytester, monkeypatch, tmp_path, request):
             os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     yield Project(pytester)
     os.sched_setaffinity(0, cores)
+
+
+@pytest.fixture
+def outbox(monkeypatch, tmp_path):
+    """A folder, at $OUTBOX, for messages from launches. Their other writes are private."""
+    folder = tmp_path / "outbox"
+    folder.mkdir()
+    monkeypatch.setenv("OUTBOX", str(folder))
+    monkeypatch.setenv("PYTEST_ADDOPTS", shlex.quote(f"--hw-writable={folder}"), prepend=" ")
+    return folder
 
 
 @pytest.fixture

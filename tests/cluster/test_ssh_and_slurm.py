@@ -14,7 +14,7 @@ from pytest_hwbench.worker.processes import Tree
 MARKER = "world_size=2, nodes=2, batch_size=4"
 ENDLESS = """
     if step == 3:
-        open(f"{os.environ['MARKS']}/rank{case.rank}", "w").write(str(os.getpid()))
+        open(f"{os.environ['OUTBOX']}/rank{case.rank}", "w").write(str(os.getpid()))
         time.sleep(600)
 """
 BOTH = pytest.mark.parametrize("way", ["ssh", "slurm"])
@@ -25,7 +25,6 @@ def start(project, nodes, module, *words):
     return subprocess.Popen(
         command,
         cwd=project.path,
-        env=os.environ | {"MARKS": str(project.path)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -50,10 +49,10 @@ def is_running(pid):
         return False
 
 
-def stuck_in_a_step(project, nodes, until):
+def stuck_in_a_step(project, nodes, until, outbox):
     """A run whose ranks are both in a step, and every process that works for it on the nodes."""
     project.benchmark(marker=MARKER, each_step=ENDLESS)
-    run, marks = train(project, nodes), [project.path / f"rank{n}" for n in range(2)]
+    run, marks = train(project, nodes), [outbox / f"rank{n}" for n in range(2)]
     until(lambda: all(x.exists() and x.read_text() for x in marks), "the third step")
     agents = [list(ancestors(int(mark.read_text())))[3] for mark in marks]
     return run, agents, {pid for agent in agents for pid in [agent, *Tree(agent).descendants()]}
@@ -86,8 +85,8 @@ def test_two_nodes_are_examined(project, request, way):
     assert (link["verdict"], list(link["checks"])) == ("healthy", ["all_reduce"])
 
 
-def test_a_lost_connection_fails_the_case_and_leaves_nothing(project, ssh, until):
-    run, agents, processes = stuck_in_a_step(project, ssh, until)
+def test_a_lost_connection_fails_the_case_and_leaves_nothing(project, ssh, until, outbox):
+    run, agents, processes = stuck_in_a_step(project, ssh, until, outbox)
     # The server's process for the second node's connection.
     names = {pid: Path(f"/proc/{pid}/comm").read_text() for pid in ancestors(agents[1])}
     os.kill(next(pid for pid in names if names[pid].startswith("sshd")), signal.SIGKILL)
@@ -97,8 +96,8 @@ def test_a_lost_connection_fails_the_case_and_leaves_nothing(project, ssh, until
     until(lambda: not any(map(is_running, processes)), "the end of the nodes' processes", 60)
 
 
-def test_scancel_leaves_nothing(project, slurm, until):
-    run, _, processes = stuck_in_a_step(project, slurm, until)
+def test_scancel_leaves_nothing(project, slurm, until, outbox):
+    run, _, processes = stuck_in_a_step(project, slurm, until, outbox)
     subprocess.run(["scancel", "--name=gate"], check=True)
     output = run.communicate(timeout=120)[0]
     assert run.returncode != 0, output

@@ -28,7 +28,7 @@ def hosts(tmp_path_factory):
 def test_only_a_slowdown_that_outlasts_its_server_fails(hosts, tmp_path, lasting, verdict):
     def side(**arguments):
         job = Job(case=Case(), factory=locate(build), arguments={"name": "unlucky", **arguments})
-        return Side(interpreter=Interpreter.here(), job=job)
+        return Side(interpreter=replace(Interpreter.here(), temporary=(str(tmp_path),)), job=job)
 
     old = replace(side(seconds=1), label="before")
     new = side(seconds=1.15, marker=None if lasting else str(tmp_path / "server"))

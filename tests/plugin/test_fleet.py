@@ -148,10 +148,17 @@ def test_shards_merge_and_a_missing_one_is_an_error(project, capsys):
     assert json.loads((project.path / "results.json").read_text())["shard"] is None
 
 
-def test_a_compile_only_run_records_nothing_even_if_its_outputs_are_fake(project, monkeypatch):
+def test_a_compile_only_run_records_nothing_even_if_its_outputs_are_fake(
+    project, monkeypatch, outbox
+):
     monkeypatch.setenv("NEURON_EXTRACT_GRAPHS_ONLY", "1")
-    project.benchmark(each_step='value = value * float("nan"); open("steps", "a").write(".")')
+    project.benchmark(
+        each_step="""
+            value = value * float("nan")
+            open(os.environ["OUTBOX"] + "/steps", "a").write(".")
+        """
+    )
     project.run().assert_outcomes(skipped=1)
-    assert (project.path / "steps").read_text() == "....."
+    assert (outbox / "steps").read_text() == "....."
     assert [(case["outcome"], case["measurement"]) for case in project.cases] == [("not-run", None)]
     assert project.run("--save-baseline").ret == pytest.ExitCode.USAGE_ERROR

@@ -46,7 +46,7 @@ def nodes(tmp_path, monkeypatch):
             ip(f"netns delete {host}", check=False)
 
 
-def test_two_nodes_train_and_the_loss_of_one_is_named(project, nodes):
+def test_two_nodes_train_and_the_loss_of_one_is_named(project, nodes, outbox):
     hosts, options = nodes
     project.benchmark(
         marker='world_size=4, nodes=2, batch_size=4, variant="doomed"',
@@ -58,7 +58,7 @@ def test_two_nodes_train_and_the_loss_of_one_is_named(project, nodes):
                 agent = os.getpid()
                 for _ in ("keeper", "server", "agent"):
                     agent = int(open(f"/proc/{agent}/stat").read().rpartition(")")[2].split()[1])
-                open("killed", "w").write(str(time.time()))
+                open(os.environ["OUTBOX"] + "/killed", "w").write(str(time.time()))
                 send([agent, *Tree(agent).descendants() - {os.getpid()}, os.getpid()], 9)
         """,
         after="""
@@ -80,7 +80,8 @@ def test_two_nodes_train_and_the_loss_of_one_is_named(project, nodes):
     result.assert_outcomes(failed=1, passed=1, deselected=1)
     lost, trained = project.cases
     assert lost["error"].startswith(f"node {hosts[1]}: it was lost")
-    killed, failed = (float((project.path / name).read_text()) for name in ("killed", "test_tiny"))
+    killed = float((outbox / "killed").read_text())
+    failed = float((project.path / "test_tiny").read_text())
     assert failed - killed < 30
     [launch] = trained["measurement"]["launches"]
     assert launch["samples"] == 5 * 4 * 4

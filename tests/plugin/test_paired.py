@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_hwbench.cli import main
+from pytest_hwbench.workspace.protection import protection
 
 STEPS = "--hw-steps=10"
 
@@ -139,12 +140,13 @@ def test_another_interpreter_needs_neither_pytest_nor_this_plugin(project, tmp_p
     assert "No module named 'torch'" in project.cases[0]["error"]
 
 
+@pytest.mark.usefixtures("outbox")
 def test_sides_that_do_not_fit_together_alternate_whole_launches(project):
     project.benchmark(
         each_step="""
             if step == 1:
                 import fcntl
-                model.device_lock = open("device", "w")
+                model.device_lock = open(os.environ["OUTBOX"] + "/device", "w")
                 try:
                     fcntl.flock(model.device_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except OSError:
@@ -157,14 +159,14 @@ def test_sides_that_do_not_fit_together_alternate_whole_launches(project):
 
 @pytest.mark.usefixtures("two_cores")
 @pytest.mark.exhaustive
-def test_the_resting_side_really_rests_at_world_size_two(project):
+def test_the_resting_side_really_rests_at_world_size_two(project, outbox):
     """Every rank, and a child of each, logs the time without a pause of its own."""
     project.write(
         "ticker.py",
         """
-        import sys, time
+        import os, sys, time
         def tick(launch):
-            with open("ticks.txt", "a", buffering=1) as file:
+            with open(os.environ["OUTBOX"] + "/ticks.txt", "a", buffering=1) as file:
                 while True:
                     file.write(f"{time.monotonic()} {launch}\\n")
                     time.sleep(0.002)
@@ -184,7 +186,7 @@ def test_the_resting_side_really_rests_at_world_size_two(project):
         """,
     )
     project.run(f"--compare-python={sys.executable}", "--hw-launches=3", STEPS)
-    lines = (project.path / "ticks.txt").read_text().splitlines()
+    lines = (outbox / "ticks.txt").read_text().splitlines()
     ticks = sorted((float(time), launch) for time, launch in map(str.split, lines))
     switches = sum(a[1] != b[1] for a, b in itertools.pairwise(ticks))
     assert len(ticks) > 2000
@@ -253,8 +255,9 @@ def test_a_script_with_ignored_data_runs_from_a_hook_in_a_worktree(project, monk
     result.stdout.fnmatch_lines(["*work-changed*parameters 9 -> 18*"])
 
 
-def test_the_trees_code_fails_the_case_even_if_the_ref_hides_the_error(project):
-    tool = project.write("tool.py", "")
+def test_the_ref_never_runs_the_trees_code_even_if_it_hides_the_error(project, outbox):
+    note = 'import os; print("{}", file=open(os.environ["OUTBOX"] + "/ran", "a"), flush=True)'
+    tool = project.write("tool.py", note.format("ref"))
     project.benchmark(
         each_step=f"""
             if step == 1:
@@ -263,15 +266,23 @@ def test_the_trees_code_fails_the_case_even_if_the_ref_hides_the_error(project):
         """
     )
     project.commit()
-    project.run("--compare-ref=main", "--hw-launches=3", STEPS).assert_outcomes(failed=1)
-    assert f"tried to run the working tree's code: {tool}." in project.cases[0]["error"]
+    project.write("tool.py", note.format("tree"))
+    project.run("--compare-ref=main", "--hw-launches=3", STEPS)
+    [case] = project.cases
+    if protection(project.path).method == "overlay":
+        ran = (outbox / "ran").read_text().split()
+        assert case["error"] is None
+        assert ran.count("ref") == ran.count("tree") >= 3
+    else:
+        assert case["outcome"] == "failed"
+        assert f"tried to read the working tree's version of {tool}." in case["error"]
 
 
-def test_a_library_that_the_project_imports_does_not_reach_the_probes(project, monkeypatch):
+def test_a_library_that_the_project_imports_does_not_reach_the_probes(project, monkeypatch, outbox):
     library = """
-        import time, torch
-        multiply = torch.mm
-        torch.mm = lambda *a, **k: (open("patched", "w").close(), multiply(*a, **k))[1]
+        import os, torch
+        multiply, mark = torch.mm, os.environ["OUTBOX"] + "/patched"
+        torch.mm = lambda *a, **k: (open(mark, "w").close(), multiply(*a, **k))[1]
         """
     folder = project.write("site-packages/patcher.py", library).parent
     monkeypatch.setenv("PYTHONPATH", str(folder))
@@ -279,4 +290,4 @@ def test_a_library_that_the_project_imports_does_not_reach_the_probes(project, m
     benchmark.write_text(benchmark.read_text().replace("import torch", "import torch, patcher"))
     project.quick().assert_outcomes(passed=1)
     assert project.cases[0]["measurement"]["launches"][0]["probes"]["compute"] > 0
-    assert not (project.path / "patched").exists()
+    assert not (outbox / "patched").exists()

@@ -94,12 +94,14 @@ def test_a_lost_case_fails_the_run_until_it_is_waived(project):
 
 
 @pytest.mark.exhaustive
-def test_an_upgrade_of_torch_fails_unless_the_ref_gets_its_own_interpreter(project, tmp_path):
+def test_an_upgrade_of_torch_fails_unless_the_ref_gets_its_own_interpreter(
+    project, tmp_path, outbox
+):
     project.benchmark(
-        "width=9 if 'hwbench-ref-' in __file__ else 8",
-        each_step=f"""
+        "width=9 if open('requirements.txt').read() == 'torch==2.0.1' else 8",
+        each_step="""
             if step == 1:
-                seen = open({str(tmp_path / "seen")!r}, "a")
+                seen = open(os.environ["OUTBOX"] + "/seen", "a")
                 print(width, "OLD_STACK" in os.environ, file=seen, flush=True)
         """,
     )
@@ -111,11 +113,11 @@ def test_an_upgrade_of_torch_fails_unless_the_ref_gets_its_own_interpreter(proje
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stdout.fnmatch_lines(["*one environment*requirements.txt changes torch from ==2.0.1*"])
 
-    (tmp_path / "seen").unlink()
+    (outbox / "seen").unlink()
     (python := tmp_path / "python").write_text(f'#!/bin/sh\nOLD_STACK=1 exec {sys.executable} "$@"')
     python.chmod(0o755)
     assert project.run(*flags, "--compare-python", python).ret == 0
-    assert set((tmp_path / "seen").read_text().splitlines()) == {"8 False", "9 True"}
+    assert set((outbox / "seen").read_text().splitlines()) == {"8 False", "9 True"}
 
 
 @pytest.mark.parametrize(

@@ -30,17 +30,19 @@ def paused(project):
     ],
 )
 def test_ending_pytest_while_one_side_of_a_pair_is_paused(
-    project, leftovers, number, options, error
+    project, leftovers, outbox, number, options, error
 ):
     project.benchmark(
-        each_step=f"""
-            if sleep and step == 7 and "hwbench-ref-" in __file__:
-                open({str(project.path / "stuck")!r}, "w").close()
+        each_step="""
+            if sleep and step == 7 and open("side").read() == "ref":
+                open(os.environ["OUTBOX"] + "/stuck", "w").close()
                 time.sleep(1000)
         """,
         after="def test_long(hwbench): hwbench(tiny, sleep=0.001)",
     )
+    project.write("side", "ref")
     project.commit()
+    project.write("side", "candidate")
     command = [sys.executable, "-m", "pytest", "--compare-ref=main", "--hw-json=results.json"]
     with subprocess.Popen(
         [*command, "--hw-launches=3", "--hw-steps=5", "--hw-no-diagnosis", *options],
@@ -49,7 +51,7 @@ def test_ending_pytest_while_one_side_of_a_pair_is_paused(
         # A shell's background job starts with SIGINT ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
-        while not (project.path / "stuck").exists():
+        while not (outbox / "stuck").exists():
             assert run.poll() is None
             time.sleep(0.1)
         was_paused = paused(project)
@@ -60,7 +62,7 @@ def test_ending_pytest_while_one_side_of_a_pair_is_paused(
     results = json.loads((project.path / "results.json").read_text())
     assert error in results["errors"][0]
     assert len(results["cases"][0]["measurement"]["launches"]) == 3
-    assert project.git("status", "--short").split() == ["??", "stuck"]
+    assert project.git("status", "--short").split() == ["M", "side"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -89,7 +91,7 @@ def test_a_signal_while_the_reports_are_written_loses_none(project, number):
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["-n1"], marks=pytest.mark.exhaustive)])
-def test_the_time_limit_stops_a_case_and_keeps_those_before_it(project, leftovers, options):
+def test_the_time_limit_stops_a_case_and_keeps_those_before_it(project, leftovers, outbox, options):
     # The limit's clock starts when the second case hangs, however slow this machine is.
     project.write(
         "conftest.py",
@@ -98,7 +100,8 @@ def test_the_time_limit_stops_a_case_and_keeps_those_before_it(project, leftover
 
         class Timer(threading.Timer):
             def run(self):
-                while not (os.path.exists("stuck") or self.finished.is_set()):
+                stuck = os.environ["OUTBOX"] + "/stuck"
+                while not (os.path.exists(stuck) or self.finished.is_set()):
                     time.sleep(0.1)
                 super().run()
 
@@ -106,7 +109,11 @@ def test_the_time_limit_stops_a_case_and_keeps_those_before_it(project, leftover
         """,
     )
     project.benchmark(
-        each_step='if width == 9: open("stuck", "w").close(); time.sleep(1000)',
+        each_step="""
+            if width == 9:
+                open(os.environ["OUTBOX"] + "/stuck", "w").close()
+                time.sleep(1000)
+        """,
         after="def test_long(hwbench): hwbench(tiny, width=9)",
     )
     result = project.quick("--hw-time-limit=1", "--hw-markdown=report.md", *options)

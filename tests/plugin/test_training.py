@@ -42,14 +42,14 @@ def test_two_ranks_match_one_process_on_the_same_global_batch(project):
 
 
 @pytest.mark.usefixtures("two_cores")
-def test_each_launch_is_fresh_pinned_and_seeded(project):
+def test_each_launch_is_fresh_pinned_and_seeded(project, outbox):
     project.benchmark(
         marker="world_size=2, batch_size=4",
         each_step="""
             assert torch.distributed.get_world_size() == 2
             assert os.environ["TORCHELASTIC_RUN_ID"]
             if step == 1:
-                with open("ranks.txt", "a") as file:
+                with open(os.environ["OUTBOX"] + "/ranks.txt", "a") as file:
                     print(os.getpid(), *os.sched_getaffinity(0), file=file)
         """,
         after="""
@@ -62,9 +62,7 @@ def test_each_launch_is_fresh_pinned_and_seeded(project):
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["*: starting", "*samples/s*peak MiB*"])
     result.stdout.no_fnmatch_line("*small*synth*")  # The factory takes neither from the options.
-    pids, cores = zip(
-        *map(str.split, (project.path / "ranks.txt").read_text().splitlines()), strict=True
-    )
+    pids, cores = zip(*map(str.split, (outbox / "ranks.txt").read_text().splitlines()), strict=True)
     assert (len(set(pids)), len(set(cores))) == (4, 2)
     [case] = project.cases
     first, second = case["measurement"]["launches"]

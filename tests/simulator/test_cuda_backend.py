@@ -126,12 +126,13 @@ def test_what_bounds_a_case_is_recorded(project):
     assert by_card < 0.3 < 0.7 < by_host
 
 
-def test_two_ranks_wait_for_the_slower_card_each_on_its_own_cores(project, two_cores):
+def test_two_ranks_wait_for_the_slower_card_each_on_its_own_cores(project, two_cores, outbox):
     project.benchmark(
         marker='device="v100", precision="fp16", world_size=2, layout=[Layout(), Layout(zero=3)]',
         each_step=f"""
             torch.cuda._sleep({20 * MILLISECOND})
-            open(f"cores-{{case.rank}}", "w").write(str(list(os.sched_getaffinity(0))))
+            cores = list(os.sched_getaffinity(0))
+            open(os.environ["OUTBOX"] + f"/cores-{{case.rank}}", "w").write(str(cores))
             """,
     )
     project.run("--hw-simulate=v100,v100:slowdown=3:throttled").assert_outcomes(passed=2)
@@ -140,7 +141,7 @@ def test_two_ranks_wait_for_the_slower_card_each_on_its_own_cores(project, two_c
         assert min(launch["step_seconds"]) >= 0.06
         assert launch["telemetry"]["throttle_reasons"] == ["thermal"]
         assert "all_reduce" in launch["probes"]
-    first, second = (set(json.loads(Path(f"cores-{rank}").read_text())) for rank in (0, 1))
+    first, second = (set(json.loads((outbox / f"cores-{rank}").read_text())) for rank in (0, 1))
     assert first.isdisjoint(second)
     assert first | second <= os.sched_getaffinity(0)
 
