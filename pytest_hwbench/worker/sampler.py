@@ -45,7 +45,7 @@ class Sampler:
         self._main = threading.get_ident()
         self._last = self._last_cpu = 0.0
         self._folder: Path | None = None
-        signal.signal(signal.SIGALRM, lambda _, frame: self._sample(_before_entry(frame)))
+        signal.signal(signal.SIGALRM, self._on_alarm)
         signal.siginterrupt(signal.SIGALRM, False)
         self._thread = threading.Thread(target=self._watch_native_calls, daemon=True)
         self._thread.start()
@@ -61,11 +61,11 @@ class Sampler:
     def start(self) -> None:
         self._last, self._last_cpu = time.perf_counter(), time.process_time()
         self._running.set()
-        signal.setitimer(signal.ITIMER_REAL, SAMPLE_SECONDS, SAMPLE_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, SAMPLE_SECONDS)
 
     def stop(self) -> None:
+        self._running.clear()  # First, or a signal that is on its way would set the timer again.
         signal.setitimer(signal.ITIMER_REAL, 0)
-        self._running.clear()
 
     def take(self) -> list[StackTime]:
         """The costliest stacks since the last call, and one with no frames for all the others."""
@@ -92,6 +92,13 @@ class Sampler:
             working = [stack for stack in self.take() if stack.frames and stack.within != "wait"]
             with self._saves_to.open("a") as file:
                 file.write("".join(json.dumps(asdict(stack)) + "\n" for stack in working))
+
+    def _on_alarm(self, _: int, frame: FrameType | None) -> None:
+        # The timer does not repeat by itself, so a system call is interrupted only once. Each
+        # signal makes an overlay begin its copy of a file anew, and a large one would never open.
+        if self._running.is_set():
+            signal.setitimer(signal.ITIMER_REAL, SAMPLE_SECONDS)
+        self._sample(_before_entry(frame))
 
     def _watch_native_calls(self) -> None:
         saved = time.perf_counter()

@@ -143,6 +143,21 @@ def test_renames_work_and_a_librarys_import_writes_nothing(gate, tmp_path):
 
 
 @only("root")
+def test_a_large_file_opens_for_appending_while_stacks_are_sampled(gate):
+    """The overlay's copy takes longer than the time between two of the sampler's signals."""
+    code = """
+        from pytest_hwbench.worker.sampler import Sampler
+        sampler = Sampler()
+        sampler.start()
+        print(open("large.log", "a").tell())
+        sampler.stop()
+    """
+    (gate.project.path / "large.log").write_bytes(b"x" * 2**27)
+    command = gate.machine.python(textwrap.dedent(code))
+    assert gate.machine.launch(f"timeout --signal=KILL 60 {command}").split() == [str(2**27)]
+
+
+@only("root")
 def test_a_writable_folder_gets_the_jobs_files(gate, tmp_path):
     gate.commit(before="open(f'{sys.argv[1]}/log', 'w').write('real')")
     case = gate.run("--hw-watch=0", "--hw-writable", tmp_path / "new", "train.py", tmp_path / "new")
