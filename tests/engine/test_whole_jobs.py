@@ -126,10 +126,15 @@ def test_a_recompilation_is_recorded_with_its_guard(engine):
     assert "mode == 'soon'" in again.reason
 
 
-def test_a_job_that_can_not_start_from_cold_keeps_its_timed_steps(engine):
-    case = engine.run(engine.side("warm only"), launches=1)
-    assert (case.outcome, case.measurement.watches) == ("passed", [])
-    assert "AssertionError" in case.measurement.watch_error
+def test_a_job_that_can_not_start_from_cold_fails(engine):
+    """Only the timed launches find the script's libraries loaded."""
+    start = "import sys\nassert 'tabulate' in sys.modules, 'a cold start'\nimport tabulate\n"
+    (engine.folder / "warm.py").write_text(start + (engine.folder / "job.py").read_text())
+    side = engine.side("none", script="warm.py")
+    assert engine.run(side, launches=1, watch=0).outcome == "passed"
+    case = engine.run(side, launches=1)
+    assert case.outcome == "failed"
+    assert "AssertionError: a cold start" in case.error
 
 
 def test_a_watch_stops_at_its_time_and_says_so(engine):
