@@ -41,8 +41,11 @@ def on_small_disk(project):
 def test_a_disk_that_fills_costs_neither_the_old_baseline_nor_the_results(
     project, on_small_disk, leftovers
 ):
-    project.benchmark(each_step='if step == 1: os.system("test -e fill && cat /dev/zero >disk/x")')
-    save = f'"$0" -m pytest {" ".join(SAVE)} --baseline-dir=disk/b --hw-json=results.json'
+    # The size is bounded, since a write that stayed private would fill the machine's own disk.
+    fill = "test -e fill && head -c 1M /dev/zero >disk/x"
+    project.benchmark(each_step=f"if step == 1: os.system({fill!r})")
+    options = [*SAVE, "--hw-writable=disk", "--baseline-dir=disk/b", "--hw-json=results.json"]
+    save = f'"$0" -m pytest {" ".join(options)}'
     done = on_small_disk(
         f"{save} && cp -r disk/b old && touch fill && ! {save} && diff -r old disk/b"
     )
