@@ -173,7 +173,7 @@ def project(pytester, monkeypatch, tmp_path, request):
 
 
 @pytest.fixture
-def outbox(monkeypatch, tmp_path):
+def outbox(project, monkeypatch, tmp_path):
     """A folder, at $OUTBOX, for messages from launches. Their other writes are private."""
     folder = tmp_path / "outbox"
     folder.mkdir()
