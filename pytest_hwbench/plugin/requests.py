@@ -99,6 +99,7 @@ class Requests:
             Interpreter.here(),
             writable=self.options.writable,
             temporary=(str(temporary),) if temporary else (),
+            rootdir=str(self._item.config.rootpath),
         )
 
     def _cached_traces(self) -> Path | None:

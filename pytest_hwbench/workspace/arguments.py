@@ -13,7 +13,7 @@ from pytest_hwbench.workspace.side import Interpreter
 def recorded_arguments(words: Sequence[str], interpreter: Interpreter) -> list[str]:
     """For example, `--data={project}/data --out={tmp}/test_train/out --token=SECRET`."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 - a container's user may have none
-    folders = [("home", home), ("project", interpreter.project)]
+    folders = [("home", home), ("project", interpreter.clone)]
     folders += [("tmp", Path(folder)) for folder in interpreter.temporary]
     names = {}
     for name, folder in folders:

@@ -52,6 +52,8 @@ class Interpreter:
     """The paths and the addresses of `--hw-writable`."""
     temporary: tuple[str, ...] = ()
     """pytest's temporary folders, in which a test and its launches can exchange files."""
+    rootdir: str | None = None
+    """pytest's, which may be in another clone than the working folder."""
 
     @classmethod
     def here(cls) -> "Interpreter":
@@ -68,7 +70,17 @@ class Interpreter:
         """The top of the repository, or else the working folder."""
         if self.ref:
             return Path(self.ref.project)
-        start = original(Path(self.cwd), self.environ).resolve()
+        return self._top_of(self.cwd)
+
+    @property
+    def clone(self) -> Path:
+        """The same for the tests' files, wherever pytest was started."""
+        if self.ref or not self.rootdir:
+            return self.project
+        return self._top_of(self.rootdir)
+
+    def _top_of(self, folder: str) -> Path:
+        start = original(Path(folder), self.environ).resolve()
         return next((x for x in [start, *start.parents] if (x / ".git").exists()), start)
 
     def command(self, module: str, *arguments: str, entry: Entry | None = None) -> list[str]:
