@@ -104,7 +104,7 @@ def _metrics() -> Iterator[str]:
         return "Throughput's, which is 5%" if value else "Not gated"
 
     def source(metric: Any) -> str:
-        if metric.kind == "count" or metric.read_watch:
+        if metric.kind == "count" or metric.of_job:
             return "[Counting](counting.md)" if metric.kind == "count" else _WATCHED
         return f"The task `{metric.tasks[0]}`" if metric.tasks else "Any case that has it"
 
@@ -134,6 +134,8 @@ def _commands() -> Iterator[str]:
     for name in _COMMANDS:
         command, parser = import_module(f"pytest_hwbench.cli.{name}"), argparse.ArgumentParser()
         command.add_arguments(parser)
+        # `run` takes the plugin's options, which have a table of their own.
+        of_plugin = parser._action_groups[-1]._group_actions if name == "run" else []
         rows = [
             [
                 f"`{' '.join(filter(None, [*x.option_strings[:1], str(x.metavar or '')]))}`",
@@ -142,6 +144,7 @@ def _commands() -> Iterator[str]:
                 ),
             ]
             for x in parser._actions[1:]
+            if x not in of_plugin
         ]
         yield f"### hwbench {name}\n\n{' '.join(filter(None, [command.__doc__, parser.epilog]))}\n"
         if rows:

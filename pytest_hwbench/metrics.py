@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 
 from pytest_hwbench.records.judgement import Policy
-from pytest_hwbench.records.measurement import Launch
+from pytest_hwbench.records.measurement import Launch, typical
 from pytest_hwbench.registry.metrics import (
     BYTES_MOVED,
     COLLECTIVE_BYTES,
@@ -78,8 +78,9 @@ METRICS = [
         better="lower",
         threshold=0.25,
         kind="time",
-        read=attrgetter(FIRST_STEP),
-        read_watch=attrgetter(FIRST_STEP),
+        read=lambda x: x.watch.start_up_seconds if x.watch else x.seconds_to_first_step,
+        of_job=True,
+        combine=typical,
         noise=0.1,
         slack=0.5,
     ),
@@ -90,7 +91,9 @@ METRICS = [
         better="lower",
         threshold=0.1,
         kind="time",
-        read_watch=attrgetter("seconds"),
+        read=lambda launch: launch.watch and launch.watch.seconds,
+        of_job=True,
+        combine=typical,
     ),
     Metric(
         name=MEMORY_GROWTH,
@@ -99,7 +102,9 @@ METRICS = [
         better="lower",
         threshold=0.1,
         kind="peak",
-        read_watch=attrgetter(MEMORY_GROWTH),
+        read=lambda launch: launch.watch and launch.watch.memory_growth_bytes,
+        of_job=True,
+        share_of=PEAK_MEMORY,
         slack=64 * 2**20,
     ),
     Metric(

@@ -4,6 +4,3 @@ from typing import Literal
 
 Scale = Literal["small", "full"]
 Weights = Literal["seeded", "pretrained"]
-
-DESCRIBED_VARIABLE = "HWBENCH_DESCRIBED_ID"
-"""Tells a second pytest the whole id of the case to describe."""

@@ -61,6 +61,8 @@ class Options:
 
     root: Path
     """The project's folder, which case ids and the default baseline folder start from."""
+    typed: dict[str, list[str]] = field(default_factory=dict)
+    """The values that the command line gave, by their flags."""
     save_baseline: bool = _option("--save-baseline", None, "record each passing case's baseline")
     compare_baseline: bool = _option(
         "--compare-baseline", None, "fail on a regression against the stored baselines"
@@ -237,7 +239,7 @@ class Options:
     launches: int | None = _option(
         "--hw-launches",
         "N",
-        "take exactly this many launches (default: 3, 16 for a baseline, or until a verdict)",
+        "take exactly this many launches (default: until a verdict)",
         values.count,
     )
     steps: int | None = _option(
@@ -253,10 +255,10 @@ class Options:
         "--hw-whole-launches", None, "keep only one launch on the devices at a time"
     )
     # For the `hwbench` commands, and for the second pytest that looks at another ref.
-    script: str | None = _option("--hw-script", "JSON", SUPPRESS)
     inventory_to: Path | None = _option("--hw-inventory-to", "PATH", SUPPRESS, Path)
     describe_to: int | None = _option("--hw-describe-to", "FD", SUPPRESS, values.count)
     describe_case: str | None = _option("--hw-describe-case", "NAME", SUPPRESS)
+    describe_id: str | None = _option("--hw-describe-id", "ID", SUPPRESS)
 
     @property
     def outputs(self) -> dict[str, Path]:

@@ -1,9 +1,11 @@
 """Run the gate, with default options, on scripts that have a regression planted in them.
 
-A script's folder has a train.py that imports FAULT from knobs.py, which this writes.
+A script's folder has a train.py that imports FAULT from knobs.py, which this writes. If
+KEEP_RESULTS names a folder, each run's results are copied there.
 """
 
 import argparse
+import math
 import os
 import shutil
 import signal
@@ -21,6 +23,7 @@ from typing import TypeVar
 
 from tabulate import tabulate
 
+from pytest_hwbench.processes.servers import STEADY_MALLOC
 from pytest_hwbench.records.files import read_record
 from pytest_hwbench.records.results import CaseResult, Results
 from pytest_hwbench.registry.metrics import JOB_SECONDS
@@ -31,6 +34,8 @@ from pytest_hwbench.workspace import git
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _TURN_SECONDS = 0.2
+_ALLOWANCE_SECONDS = 3
+"""What a run may take beside its multiple of a plain run."""
 
 T = TypeVar("T")
 
@@ -58,60 +63,68 @@ def _gate(script: Path, core: int, *, fault: bool) -> tuple[CaseResult, float]:
             cwd=folder,
             stdout=subprocess.DEVNULL,
         )
-        return read_record(results, Results).cases[0], time.monotonic() - start
+        seconds = time.monotonic() - start
+        if kept := os.environ.get("KEEP_RESULTS"):
+            shutil.copy(results, Path(kept, f"{script.name}-{fault}-{scratch.name}.json"))
+        return read_record(results, Results).cases[0], seconds
 
 
-def _true_cost(script: Path, core: int) -> float:
-    """The change in time between two plain runs, which take turns so that the drift cancels.
+def _plain_seconds(script: Path, core: int, faults: list[bool]) -> list[float]:
+    """The times of plain runs, which take turns so that the drift cancels.
 
-    Each compiles from an empty cache, as a watched job does.
+    Each has a launch's settings, and an empty compile cache. One whose threads sleep is not paused.
     """
     with scratch_folder() as scratch:
-        seconds = {
-            subprocess.Popen(
+        seconds = {}
+        for fault in faults:
+            process = subprocess.Popen(
                 ["taskset", "-c", str(core), sys.executable, "train.py"],
                 cwd=_prepare(script, scratch / str(fault), fault=fault),
-                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(scratch / f"cache-{fault}")},
+                env=STEADY_MALLOC
+                | os.environ
+                | {"TORCHINDUCTOR_CACHE_DIR": str(scratch / f"cache-{fault}")},
                 stdout=subprocess.DEVNULL,
                 process_group=0,
-            ): 0.0
-            for fault in (False, True)
-        }
-        for process in seconds:
+            )
             os.killpg(process.pid, signal.SIGSTOP)
+            seconds[process] = 0.0
+        sleeps = "sleep(" in (script / "train.py").read_text()
         while running := [process for process in seconds if process.returncode is None]:
             for process in running:
                 start = time.monotonic()
                 os.killpg(process.pid, signal.SIGCONT)
                 try:
-                    process.wait(_TURN_SECONDS)
+                    process.wait(None if sleeps else _TURN_SECONDS)
                 except subprocess.TimeoutExpired:
                     os.killpg(process.pid, signal.SIGSTOP)
                 seconds[process] += time.monotonic() - start
-    before, after = seconds.values()
-    print(f"{script.name}: plain runs took {before:.1f} and {after:.1f} s", file=sys.stderr)
-    return after / before - 1
+    return list(seconds.values())
 
 
 def _with_fault(script: Path, core: int) -> list[str]:
-    true, (case, seconds) = _true_cost(script, core), _gate(script, core, fault=True)
-    print(f"{script.name}: {explanation(case)}", file=sys.stderr, flush=True)
+    before, after = _plain_seconds(script, core, [False, True])
+    case, seconds = _gate(script, core, fault=True)
     change = case.metrics[JOB_SECONDS].change if JOB_SECONDS in case.metrics else None
     stated = f"{change.estimate:+.0%}" if change else ""
     named = next(iter(causes(case)), "").partition(": ")[0]
-    return [script.name, str(case.verdict), stated, f"{true:+.0%}", named, f"{seconds:.0f} s"]
+    cost = f"{(seconds - _ALLOWANCE_SECONDS) / before:.1f}"
+    row = [script.name, str(case.verdict), stated, f"{after / before - 1:+.0%}", named, cost]
+    print(f"{row}, {seconds:.0f} s: {explanation(case)}", file=sys.stderr, flush=True)
+    return row
 
 
-def _without_fault(script: Path, core: int) -> tuple[str, float, float]:
+def _without_fault(script: Path, core: int) -> tuple[str, float]:
+    """The verdict, and the run's time in launches of the job."""
     case, seconds = _gate(script, core, fault=False)
-    watches = case.measurement.watches if case.measurement else []
+    job = case.metrics[JOB_SECONDS].value if JOB_SECONDS in case.metrics else math.nan
+    launches = len(case.measurement.launches) if case.measurement else 0
     text = explanation(case) if case.outcome != "passed" else case.verdict
     print(
-        f"{script.name}: {seconds:.0f} s, {len(watches)} watched: {text}",
+        f"{script.name}: {seconds:.0f} s, {launches} of {job:.1f} s: {text}",
         file=sys.stderr,
         flush=True,
     )
-    return str(case.verdict), seconds, sum(watch.seconds for watch in watches)
+    return str(case.verdict), (seconds - _ALLOWANCE_SECONDS) / job
 
 
 def main() -> None:
@@ -137,12 +150,12 @@ def main() -> None:
         rows = pool.map(partial(on_a_core, _with_fault), [] if arguments.no_faults else scripts)
         clean = [scripts[run % len(scripts)] for run in range(arguments.clean_runs)]
         runs = pool.map(partial(on_a_core, _without_fault), clean)
-        headers = ["Script", "Verdict", "Stated cost", "True cost", "Named first", "Run"]
+        headers = ["Script", "Verdict", "Stated cost", "True cost", "Named first", "Plain runs"]
         print(tabulate(list(rows), headers, "github"), flush=True)
         if found := list(runs):
-            verdicts, seconds, watched = zip(*found, strict=True)
+            verdicts, costs = zip(*found, strict=True)
             print(f"With no fault: {dict(Counter(verdicts))}")
-            print(f"Median run: {median(seconds):.0f} s, with {median(watched):.0f} s watched")
+            print(f"Median run: {median(costs):.1f} times the job, plus {_ALLOWANCE_SECONDS} s")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, command = words[0], import_module(f"{__name__}.{words[0]}")
     parser = Parser(f"hwbench {name}", description=command.__doc__, allow_abbrev=name != "run")
     command.add_arguments(parser)
-    parse = getattr(command, "parse", Parser.parse_args)  # `run` hands on what it doesn't know.
+    parse = getattr(command, "parse", Parser.parse_args)
     try:
         debug.start_if_asked()
         return int(command.run(parse(parser, words[1:])))

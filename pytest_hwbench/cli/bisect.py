@@ -1,16 +1,14 @@
 """Find the first commit at which a case got slower, or a metric got worse, by paired runs."""
 
 import argparse
-import os
-import re
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_hwbench import values
-from pytest_hwbench.cli import run as run_command
-from pytest_hwbench.cli.arguments import Parser, checked
-from pytest_hwbench.cli.commits import CommitPairs
+from pytest_hwbench.cli.arguments import checked
+from pytest_hwbench.cli.commits import CommandPairs, CommitPairs, PytestPairs
+from pytest_hwbench.cli.invocation import Invocation
 from pytest_hwbench.cli.workspace import keywords, workspace
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.records.results import CaseResult, MetricResult
@@ -59,8 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not (selection := keywords(arguments.case)):
         raise HwbenchError("-k is empty: name a case")
     good, bad = (git.resolve(Path.cwd(), ref) for ref in (arguments.good, arguments.bad))
-    counting = ["--hw-count"] * arguments.hw_count
-    pairs = CommitPairs(good.tree, [*_pytest_words(arguments.pytest_arguments or []), *counting])
+    counting, words = ["--hw-count"] * arguments.hw_count, arguments.pytest_arguments or []
+    pairs: CommitPairs = PytestPairs(good.tree, [*words, *counting])
+    if words[:2] == ["hwbench", "run"]:
+        pairs = CommandPairs(good.tree, Invocation.of([*counting, *words[2:]]))
     with workspace("bisect") as scratch:
         commits = CommitRange(good.tree, scratch)
         count = commits.between(good.commit, bad.commit)
@@ -95,16 +95,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _pytest_words(words: list[str]) -> list[str]:
-    if words[:2] != ["hwbench", "run"]:
-        return words
-    parser = Parser("hwbench run", allow_abbrev=False)
-    run_command.add_arguments(parser)
-    arguments = run_command.parse(parser, words[2:])
-    os.environ.update(arguments.launch.variables)
-    return run_command.pytest_words(arguments)
-
-
 @dataclass(frozen=True)
 class _Step:
     """What one commit showed."""
@@ -119,9 +109,7 @@ class _Step:
 
     @classmethod
     def failed(cls, message: str) -> "_Step":
-        # pytest's own line says more than our heading over its output.
-        errors = re.findall(r"^(?:E|ERROR:) +(.+)", message, re.MULTILINE)
-        first, newline, rest = "\n".join([*errors[-1:], message.strip()]).partition("\n")
+        first, newline, rest = message.strip().partition("\n")
         return cls("skip", f"it does not run: {first}", newline + rest)
 
     @classmethod

@@ -155,7 +155,9 @@ def _again(side: Measurement | Count, before: Comparison, policy: Policy) -> Com
     ]
     kept = unknown_fields(before.judgement) | {"culprits": culprits}
     judgement = comparison.judgement.model_copy(update=kept)
-    return comparison.model_copy(update=unknown_fields(before) | {"judgement": judgement})
+    return comparison.model_copy(
+        update=unknown_fields(before) | {"judgement": judgement, "source": before.source}
+    )
 
 
 def _against_stored(side: Measurement | Count, stored: Stored, policy: Policy) -> Comparison:

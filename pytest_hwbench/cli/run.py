@@ -1,149 +1,164 @@
-"""Benchmark an unmodified training script."""
+"""Benchmark a training command, as it is typed."""
 
 import argparse
-import hashlib
-import io
-import json
-import os
-import sys
-from contextlib import redirect_stderr
-from dataclasses import fields
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from pytest_hwbench import values
-from pytest_hwbench.cache import cache_folder
-from pytest_hwbench.cli.arguments import checked
-from pytest_hwbench.cli.launch_command import Command, parse_command, start_of_command
+from pytest_hwbench import debug
+from pytest_hwbench.cli.invocation import Invocation, asks_for_help, in_checkout, outputs_named_by
+from pytest_hwbench.cli.invocation import add_arguments as add_arguments
+from pytest_hwbench.engine import gate
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.options import GROUPS, Options
-from pytest_hwbench.precisions import NUMBER_FORMATS
-from pytest_hwbench.redaction import redact_command
-from pytest_hwbench.registry.devices import DEVICES
-
-_MARKER_ARGUMENTS = ("device", "precision", "world_size", "nodes", "batch_size", "variant")
-_DEFAULTS = {"device": "cpu", "batch_size": 1}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [OPTION ...] [LAUNCHER] (SCRIPT.py | -m MODULE) [ARGUMENT ...]"
-    parser.epilog = (
-        "Options go before the script, and the script's own arguments after it. A LAUNCHER is "
-        "`python`, `torchrun` or `accelerate launch`, with its own options. `pytest --help` lists "
-        "further options under `hwbench`, and they all work here."
-    )
-    # Only for the help, since pytest is what reads them.
-    usual = parser.add_argument_group("the usual options")
-    specs = {spec.name: spec.metadata for spec in fields(Options)}
-    for name in [*GROUPS["the usual options"].split(), "accept"]:
-        flag, metavar, text = (specs[name][key] for key in ("flag", "metavar", "help"))
-        action = argparse.Action([flag], argparse.SUPPRESS, None if metavar else 0, metavar=metavar)
-        action.help = text.replace("%", "%%")
-        usual._group_actions.append(action)
-    count = {"type": checked(values.count), "metavar": "N"}
-    parser.add_argument(
-        "--device",
-        choices=list(DEVICES.all),
-        default="cpu",
-        metavar="NAME",
-        help="cpu (the default), cuda for any GPU, or a model such as a100 or trn1; "
-        "--hw-count simulates the GPU that is named",
-    )
-    parser.add_argument(
-        "--precision", choices=list(NUMBER_FORMATS), help="a label: the script does the casts"
-    )
-    parser.add_argument("--world-size", help="ranks, started as by torchrun", **count)  # type: ignore[arg-type]
-    parser.add_argument("--nodes", help="with --hw-hosts", **count)  # type: ignore[arg-type]
-    parser.add_argument(
-        "--batch-size",
-        default=1,
-        help="samples per rank in each step, if they can't be counted (default: 1)",
-        **count,  # type: ignore[arg-type]
-    )
-    parser.add_argument("--variant", metavar="NAME", help="tells one script's baselines apart")
+from pytest_hwbench.processes.signals import Stopped, signals_deferred, unwinding_on
+from pytest_hwbench.records.files import check_writable, write_text
+from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.redaction import redact, redact_command
+from pytest_hwbench.reports import commands, outputs
+from pytest_hwbench.reports.explanation import explain
+from pytest_hwbench.reports.junit import junit
+from pytest_hwbench.reports.tables import wrapped
+from pytest_hwbench.reports.wording import duration, printable
+from pytest_hwbench.session.ledger import Ledger
+from pytest_hwbench.session.progress import Progress
+from pytest_hwbench.session.requests import Requests
+from pytest_hwbench.session.resources import Machines, Repository
+from pytest_hwbench.session.review import baseline_edits, shared_stack
+from pytest_hwbench.session.time_limit import TimeLimit
+from pytest_hwbench.workspace.side import Interpreter, Side
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    split = start_of_command(words)
-    try:
-        arguments, others = parser.parse_known_args(words[:split])
-        if split == len(words) and "-m" in others:
-            parse_command(words[words.index("-m") :])
-        if split == len(words):
-            raise HwbenchError("name the script, as in `hwbench run train.py --lr 0.1`")
-        arguments.launch = command = parse_command(words[split:])
-        for name, value in command.marker.items():
-            if getattr(arguments, name) not in (None, value):
-                flag = f"--{name.replace('_', '-')}"
-                raise HwbenchError(
-                    f"{flag} is {getattr(arguments, name)}, and the command says {value}"
-                )
-            setattr(arguments, name, value)
-    except (HwbenchError, SystemExit) as error:
-        # argparse exits while it handles the error that has its message.
-        cause = error if isinstance(error, HwbenchError) else error.__context__
-        _report_failure(words[:split], f"hwbench run: {cause or 'an option is wrong'}")
-        raise
-    arguments.pytest_arguments, arguments.launch_words = others, words[split:]
-    return arguments
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
+    """`run` reads the words itself, since it must write its reports even if they are wrong."""
+    if asks_for_help(words):
+        parser.parse_args(["--help"])
+    return words
 
 
-def run(arguments: argparse.Namespace) -> int:
-    _discard_outputs(arguments.pytest_arguments)
-    os.environ.update(arguments.launch.variables)
-    sys.stdout.flush()
-    # pytest would leave its cache in the project.
-    project = hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
-    words = [f"-ocache_dir={cache_folder() / 'runs' / project}", *pytest_words(arguments)]
-    if not any(word.startswith("--benchmark-") for word in arguments.pytest_arguments):
-        words.append("-pno:benchmark")  # It makes a folder there, and rewrites git's index.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", *words])
+def run(words: list[str]) -> int:
+    with ExitStack() as stack:
+        stack.enter_context(unwinding_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+        try:
+            job = _Run(Invocation.of(words), stack)
+        except HwbenchError as error:
+            outputs.discard(named := outputs_named_by(words))
+            outputs.write_failure(named, f"hwbench run: {error}")
+            raise
+        return job.finish(job.measure())
 
 
-def pytest_words(arguments: argparse.Namespace) -> list[str]:
-    """The arguments with which pytest benchmarks the script."""
-    marker = {name: value for name in _MARKER_ARGUMENTS if (value := getattr(arguments, name))}
-    launch: Command = arguments.launch
-    how = {name: value for name in ("module", "torchrun") if (value := getattr(launch, name))}
-    flags = [
-        f"--{name.replace('_', '-')}={value}"
-        for name, value in marker.items()
-        if value != _DEFAULTS.get(name)
-    ]
-    words = [*flags, *redact_command(arguments.launch_words)]
-    request = {"arguments": launch.arguments, "marker": marker, "how": how, "words": words}
-    return [
-        launch.file,
-        *("-m", arguments.device, "--hw-oversubscribe"),
-        f"--hw-script={json.dumps(request)}",
-        *arguments.pytest_arguments,
-    ]
+class _Run:
+    """One case, from the checks before it to its reports."""
+
+    def __init__(self, invocation: Invocation, stack: ExitStack) -> None:
+        self._invocation, self._options = invocation, invocation.options
+        options = invocation.options
+        if options.debug_log:
+            debug.start(str(options.debug_log))
+        # They close in the reverse order, so the launches are gone before the checkout is.
+        self._repository = stack.enter_context(Repository(options, Path.cwd()))
+        self._machines = stack.enter_context(Machines(options))
+        self._requests = invocation.requests(self._repository)
+        self._machines.check()
+        self._repository.check()
+        case = self._requests.case
+        self._machines.hosts.host_for(case).allocate(case, oversubscribe=True)  # It may be absent.
+        self._ledger = Ledger(options)
+        self._ledger.begin({"--junitxml": invocation.junit} if invocation.junit else {})
+        if invocation.junit:
+            check_writable(invocation.junit.parent)
+        stack.callback(self._ledger.write_unfinished, "hwbench ended early: see its output")
+        self._so_far: CaseResult | None = None
+        self._stop: str | None = None
+        """Why the run ended before its verdict."""
+
+    def measure(self) -> CaseResult:
+        options, requests = self._options, self._requests
+        limit = TimeLimit(options.time_limit) if options.time_limit else None
+        try:
+            with closing(Progress(requests.id, quiet=self._invocation.verbosity < 0)) as progress:
+                return self._gate(requests, progress)
+        except HwbenchError as error:
+            return CaseResult(id=requests.id, outcome="failed", error=str(error))
+        except Stopped as stop:
+            cause = "Ctrl-C" if str(stop) == "SIGINT" else str(stop)
+            if limit and limit.reached:
+                cause = f"--hw-time-limit of {options.time_limit:g} s"
+            self._stop = f"{cause} stopped the run"
+            if self._so_far is None:
+                reached = f"it was stopped before a launch had ended ({progress.last_text})"
+                return CaseResult(id=requests.id, outcome="not-run", error=reached)
+            self._stop += "; the figures are those of the launches that had ended"
+            return self._so_far
+        finally:
+            if limit:
+                limit.cancel()
+
+    def _gate(self, requests: Requests, progress: Progress) -> CaseResult:
+        request = self._invocation.request(requests)
+        return gate.run(
+            request,
+            self._machines.hosts,
+            requests.against(request, partial(self._side_in_ref, request.side)),
+            show=progress.show,
+            on_round=partial(setattr, self, "_so_far"),
+            deadline=requests.deadline,
+        )
+
+    @contextmanager
+    def _side_in_ref(self, ours: Side) -> Iterator[Side | None]:
+        repository, file = self._repository, self._invocation.command.file
+        if file and not repository.ref_has(file):
+            yield None
+            return
+        repository.checkout.check_tree_is_what_runs(Interpreter.here())
+        with repository.checkout.kept_apart():
+            side = in_checkout(ours, repository.checkout, repository.ref_label)
+            python = self._options.compare_python
+            yield replace(side, interpreter=side.interpreter.on_python(python)) if python else side
+
+    def finish(self, case: CaseResult) -> int:
+        invocation, ledger = self._invocation, self._ledger
+        flags = [*self._requests.conditions, *invocation.marker_flags]
+        words = redact_command(["hwbench", "run", *flags, *invocation.command.words])
+        case = case.model_copy(update={"command": words}).redacted()
+        explanation, verbose = "", invocation.verbosity > 0
+        if case.error or case.verdict or case.broken_limits:
+            explanation = explain(case, commands.alone(case, "--save-baseline"), verbose=verbose)
+        failed = case.outcome == "failed"
+        with signals_deferred():
+            self._review(case)
+            # A run that was cut short saves no baseline.
+            ledger.add(case, explanation, passed=not (failed or self._stop))
+            errors = redact(ledger.finish(list(filter(None, [self._stop])), []))
+            seconds = time.monotonic() - self._requests.started
+            if invocation.junit:
+                write_text(invocation.junit, junit(case, explanation, errors, seconds))
+        print()
+        if failed or (self._stop and case.verdict):
+            _print(wrapped(explanation, bool(case.comparison)) + "\n")
+        ledger.summarize(_print, verbose=verbose)
+        for error in errors:
+            _print(f"hwbench: ERROR: {error}")
+        status = (
+            2 if self._stop else 1 if failed or ledger.has_unapproved_edits else 4 * bool(errors)
+        )
+        outcome = {0: "passed", 1: "failed", 2: "stopped", 4: "ended with an error"}[status]
+        _print(f"{outcome} after {duration(round(seconds, 1))}")
+        return status
+
+    def _review(self, case: CaseResult) -> None:
+        options, repository, ledger = self._options, self._repository, self._ledger
+        if options.baseline_ref:
+            ledger.review.edits = list(baseline_edits(options, repository))
+        elif options.compare_ref and case.comparison:
+            doubts = shared_stack(options, repository, [case])
+            ledger.review = ledger.review.with_doubts(doubts, options)
 
 
-def _discard_outputs(words: list[str]) -> None:
-    """pytest refuses a wrong value of its own options before it loads any plugin."""
-    from pytest_hwbench.plugin import early_failure
-
-    if early_failure.is_run(words) and (named := early_failure.named_in(words, Path.cwd())):
-        from pytest_hwbench.reports import outputs
-
-        outputs.discard(named)
-
-
-def _report_failure(words: list[str], cause: str) -> None:
-    """Have pytest fail for this cause, so that the reports in its ini file are replaced too."""
-    import pytest
-
-    from pytest_hwbench.options import OUTPUT_FLAGS
-    from pytest_hwbench.plugin import early_failure
-
-    class Refusal:
-        """A plugin that ends pytest before it imports any of the project."""
-
-        def pytest_load_initial_conftests(self) -> None:
-            raise pytest.UsageError(cause)
-
-    if early_failure.is_run(words):
-        named = early_failure.named_in(words, Path.cwd())
-        flags = [f"{OUTPUT_FLAGS[kind]}={path}" for kind, path in named.items()]
-        with redirect_stderr(io.StringIO()):
-            pytest.main([*flags, "--capture=no"], plugins=[Refusal()])
+def _print(text: str, **colours: bool) -> None:
+    print(printable(text))

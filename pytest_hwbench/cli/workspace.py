@@ -12,7 +12,6 @@ from pathlib import Path
 from pytest_hwbench.engine.hosts import HostSettings
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.names import DESCRIBED_VARIABLE
 from pytest_hwbench.plugin.second_pytest import described
 from pytest_hwbench.processes.signals import unwinding_on
 from pytest_hwbench.scratch import scratch_folder
@@ -53,7 +52,7 @@ def call_of(
 ) -> Iterator[tuple[Request, HostSettings]]:
     """What a case's test asks of the engine. Its fixtures stay alive for the block."""
     words = [*arguments, *serial_flags(arguments), "--color=no", "-k", keywords(case_id)]
-    interpreter = replace(interpreter, environ=interpreter.environ | {DESCRIBED_VARIABLE: case_id})
+    words.append(f"--hw-describe-id={case_id}")
     with described(interpreter, words, case_id.partition("::")[2], label or "the test") as found:
         if found is None:
             raise HwbenchError("no such case was collected")

@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from statistics import median
 
 from pytest_hwbench.diagnosis import culprits, sites
+from pytest_hwbench.diagnosis.stacks import scaled
 from pytest_hwbench.diagnosis.timeline import Timeline, milliseconds
 from pytest_hwbench.records.judgement import Culprit, Judgement
-from pytest_hwbench.records.measurement import POWER_CAP, Measurement, new_fallbacks
-from pytest_hwbench.records.profile import Counts, Operator, Phase, Profile, Recompilation
+from pytest_hwbench.records.measurement import POWER_CAP, Measurement
+from pytest_hwbench.records.profile import (
+    Counts,
+    JobProfile,
+    Operator,
+    Phase,
+    Profile,
+    Recompilation,
+    Stack,
+)
 from pytest_hwbench.registry.metrics import (
     FIRST_STEP,
     JOB_SECONDS,
@@ -24,6 +33,8 @@ _SHOWN_OPERATORS = 3
 _CLOCK_FALL = 0.03
 _COUNT_GROWTH = 0.005
 _MANY_RECOMPILATIONS = 5
+_START_UP_SHARE = 0.75
+"""If the start-up has this much of the time that a job gained, the rest is not searched."""
 
 
 def diagnose(
@@ -31,19 +42,17 @@ def diagnose(
 ) -> Judgement:
     """Add culprits and causes. `slower_steps` is whether throughput fell by its threshold."""
     causes = [*_compilations(reference, candidate), *_throttling(reference, candidate)]
-    lines: list[Culprit] = []
     timeline = Timeline.of(reference, candidate)
-    if timeline and (name := slow_job_metric(judgement)):
-        lines, more = _in_job(reference, candidate, judgement, name, timeline)
-        causes += more
+    lines = _in_job(reference, candidate, judgement, slower_steps=slower_steps)
+    if timeline and slow_job_metric(judgement) == JOB_SECONDS:
+        causes += timeline.describe(_seconds_gained(judgement, JOB_SECONDS))
+    causes[:0] = _slow_rank_in_job(reference, candidate, judgement)
     old, new = reference.profile, candidate.profile
     seconds = _step_seconds(reference, candidate, judgement, timeline, slower_steps)
     if old and new and seconds and _total(old) and _total(new):
         on_cpu = candidate.key.hardware.is_cpu
         in_steps = culprits.in_steps(old, new, *seconds, on_cpu=on_cpu)
-        # A whole job's stacks are the better guide, unless they show only a wait.
-        vague = not lines or not on_cpu or "backward(" in lines[0].source.text
-        if vague:
+        if _is_vague(lines, candidate):
             lines = in_steps or lines
             causes += _in_steps(old, new, *seconds, on_cpu=on_cpu, named=bool(lines))
     if seconds and old and new and old.counts and new.counts:
@@ -51,35 +60,64 @@ def diagnose(
         causes += more
     if slower_steps or slow_job_metric(judgement):
         lines = culprits.recompiled(_recompilations(reference), _recompilations(candidate), lines)
-    if new and (gained := memory_gained(judgement)):
+    if gained := memory_gained(judgement):
         launch = candidate.launches[0]
         steps = len(launch.warmup_seconds) + len(launch.step_seconds)
         steps = max([steps, *(watch.steps for watch in candidate.watches)])
-        lines += culprits.in_memory(old, new, gained, steps)
-    if not (lines or causes) and (new or candidate.job_profile):
+        in_workers = _in_workers(reference, candidate, gained)
+        lines += in_workers or (culprits.in_memory(old, new, gained, steps) if new else [])
+    if not (lines or causes) and (new or _job_profiles(candidate)):
         causes = ["cause not found"]
     return judgement.model_copy(update={"culprits": lines, "causes": list(dict.fromkeys(causes))})
 
 
+def needs_profile(
+    reference: Measurement, candidate: Measurement, judgement: Judgement, *, slower_steps: bool
+) -> bool:
+    """Whether a profile of the operators could say more than the launches' own stacks have."""
+    gained = memory_gained(judgement)
+    if gained and not _in_workers(reference, candidate, gained):
+        return True
+    if not (slower_steps or late_slow_step(reference, candidate)):
+        return False
+    return _is_vague(_in_job(reference, candidate, judgement, slower_steps=slower_steps), candidate)
+
+
+def late_slow_step(reference: Measurement, candidate: Measurement) -> int | None:
+    timeline = Timeline.of(reference, candidate)
+    return timeline.slow_step() if timeline else None
+
+
 def slow_job_metric(judgement: Judgement) -> str | None:
-    """The widest stretch of a watched job that regressed."""
+    """The widest stretch of a watched job that regressed, or is suspected to have."""
     if JOB_SECONDS not in judgement.metrics:
         return None
-    names = (JOB_SECONDS, FIRST_STEP)
-    return next((x for x in names if judgement.metrics[x].verdict == "regressed"), None)
+    return next((name for name in (JOB_SECONDS, FIRST_STEP) if _has_grown(judgement, name)), None)
 
 
 def memory_gained(judgement: Judgement) -> float:
     """The bytes by which the peak or the growth regressed, or 0."""
-    found = [judgement.metrics.get(name) for name in (PEAK_MEMORY, MEMORY_GROWTH)]
+    found = [judgement.metrics[x] for x in (PEAK_MEMORY, MEMORY_GROWTH) if _has_grown(judgement, x)]
+    least = METRICS[MEMORY_GROWTH].slack
     return max(
-        (
-            (x.reference or 0) * x.change.estimate if x.change else METRICS[MEMORY_GROWTH].slack
-            for x in found
-            if x and x.verdict == "regressed"
-        ),
-        default=0,
+        ((x.reference or 0) * x.change.estimate if x.change else least for x in found), default=0
     )
+
+
+def _has_grown(judgement: Judgement, name: str) -> bool:
+    metric = judgement.metrics.get(name)
+    return bool(metric and (metric.verdict == "regressed" or metric.is_sure))
+
+
+def _seconds_gained(judgement: Judgement, name: str) -> float:
+    metric = judgement.metrics[name]
+    change = metric.adjusted_change or metric.change
+    return (metric.reference or 0) * change.estimate if change else 0
+
+
+def _is_vague(lines: list[Culprit], candidate: Measurement) -> bool:
+    """Python's stack shows only where the host waits for autograd, or for a device."""
+    return not lines or not candidate.key.hardware.is_cpu or "backward(" in lines[0].source.text
 
 
 def _counted(old: Counts, new: Counts, lines: list[Culprit]) -> tuple[list[Culprit], list[str]]:
@@ -94,29 +132,55 @@ def _counted(old: Counts, new: Counts, lines: list[Culprit]) -> tuple[list[Culpr
     return lines or found, [f"counted per step: {totals}", *causes] if grown else []
 
 
+def _job_profiles(side: Measurement) -> list[JobProfile]:
+    return [launch.stacks for launch in side.launches if launch.stacks]
+
+
 def _in_job(
-    reference: Measurement,
-    candidate: Measurement,
-    judgement: Judgement,
-    name: str,
-    timeline: Timeline,
-) -> tuple[list[Culprit], list[str]]:
-    metric = judgement.metrics[name]
-    change = metric.adjusted_change or metric.change
-    before = metric.reference or 0
-    gained = before * change.estimate if change else 0
-    causes = list(timeline.describe(gained)) if name == JOB_SECONDS else []
-    old, new = reference.job_profile, candidate.job_profile
-    if not (old and new):
-        return [], causes
-    if new.others_wait_seconds - old.others_wait_seconds >= _RANK_SHARE * gained:
-        wait = min(new.others_wait_seconds, gained)
-        causes.insert(
-            0, f"rank {new.rank} on {new.host} is slow: the others wait {wait:.3g} s for it"
-        )
-    before = max(before - median(watch.torch_seconds for watch in reference.watches), 1e-3)
-    only = name == FIRST_STEP
-    return culprits.in_job(old, new, before, before + gained, start_up_only=only), causes
+    reference: Measurement, candidate: Measurement, judgement: Judgement, *, slower_steps: bool
+) -> list[Culprit]:
+    """The lines that grew in the parts of the job that did."""
+    old, new = _job_profiles(reference), _job_profiles(candidate)
+    name, timeline = slow_job_metric(judgement), Timeline.of(reference, candidate)
+    if not (old and new and (name or slower_steps)):
+        return []
+    gained = _seconds_gained(judgement, name) if name else 0
+    start_up = bool(timeline and timeline.has_slower_start_up(gained))
+    in_start_up = timeline.start_up[1] - timeline.start_up[0] if timeline and start_up else 0
+    later = slower_steps or (name == JOB_SECONDS and in_start_up < _START_UP_SHARE * gained)
+    with_ending = bool(name and candidate.watches[0].compares_ending)
+
+    def stacks(profiles: list[JobProfile]) -> list[Stack]:
+        found = []
+        for profile in profiles:
+            # A baseline may have been followed for more steps, or fewer.
+            share = new[0].step_count / profile.step_count if profile.step_count else 1
+            found += profile.start_up if start_up else []
+            found += scaled(profile.steps, 1 if with_ending else share) if later else []
+            found += profile.ending if later and with_ending else []
+        return scaled(found, 1 / len(profiles))
+
+    return culprits.in_job(stacks(old), stacks(new))
+
+
+def _in_workers(reference: Measurement, candidate: Measurement, gained: float) -> list[Culprit]:
+    old, new = (
+        [stack for profile in _job_profiles(side)[:1] for stack in profile.steps]
+        for side in (reference, candidate)
+    )
+    return culprits.in_workers(old, new, gained)
+
+
+def _slow_rank_in_job(
+    reference: Measurement, candidate: Measurement, judgement: Judgement
+) -> Iterator[str]:
+    old, new, name = _job_profiles(reference), _job_profiles(candidate), slow_job_metric(judgement)
+    if not (old and new and name):
+        return
+    gained, slowest = _seconds_gained(judgement, name), new[0]
+    if slowest.others_wait_seconds - old[0].others_wait_seconds >= _RANK_SHARE * gained:
+        wait = min(slowest.others_wait_seconds, gained)
+        yield f"rank {slowest.rank} on {slowest.host} is slow: the others wait {wait:.3g} s for it"
 
 
 def _step_seconds(
@@ -152,7 +216,7 @@ def _in_steps(
 
 
 def _recompilations(side: Measurement) -> list[Recompilation]:
-    return (side.watches or side.launches)[0].recompilations
+    return side.launches[0].recompilations
 
 
 def _compilations(reference: Measurement, candidate: Measurement) -> Iterator[str]:
@@ -160,10 +224,10 @@ def _compilations(reference: Measurement, candidate: Measurement) -> Iterator[st
         return median(launch.compilations / len(launch.step_seconds) for launch in side.launches)
 
     # A watch tells a one-off from a rate, and its timeline says which this is.
-    watched = candidate.watches and len(candidate.watches[0].recompilations) < _MANY_RECOMPILATIONS
+    watched = candidate.watches and len(_recompilations(candidate)) < _MANY_RECOMPILATIONS
     if rate(candidate) > rate(reference) and not watched:
         yield f"recompiles: {rate(candidate):.2g} per step, from {rate(reference):.2g}"
-    if operators := new_fallbacks(reference, candidate):
+    if operators := sorted(candidate.fallbacks - reference.fallbacks):
         yield f"fall-back to the CPU: {', '.join(operators)}"
 
 

@@ -3,32 +3,56 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from pytest_hwbench.diagnosis.stacks import Growth, grown_lines
+from pytest_hwbench.diagnosis.lines import counterparts, identity
+from pytest_hwbench.diagnosis.stacks import Growth, grown_lines, own_seconds, scaled
 from pytest_hwbench.records.judgement import Culprit
-from pytest_hwbench.records.profile import JobProfile, LineProfile, Profile, Recompilation, Stack
+from pytest_hwbench.records.profile import LineProfile, Profile, Recompilation, Stack
 from pytest_hwbench.units import quantity
+from pytest_hwbench.worker.sampler import JOB_PERIOD, PROFILE_PERIOD
 
 _LEAST_SHARE = 0.25
 _SHOWN_LINES = 3
 _SHOWN_CALLERS = 3
 
 
-def in_job(
-    old: JobProfile, new: JobProfile, before: float, after: float, *, start_up_only: bool
-) -> list[Culprit]:
-    """`before` and `after` are the measured seconds, less those of importing torch."""
+def in_job(old: Sequence[Stack], new: Sequence[Stack]) -> list[Culprit]:
+    """The stacks are those of one part of the job, and their seconds are as they were sampled."""
+    return [_culprit(growth, "") for growth in grown_lines(old, new, JOB_PERIOD)]
 
-    def stacks(profile: JobProfile) -> list[Stack]:
-        return profile.start_up + ([] if start_up_only else profile.steps)
 
-    return [_culprit(x, "") for x in grown_lines(stacks(old), stacks(new), before, after)]
+def in_workers(old: Sequence[Stack], new: Sequence[Stack], gained: float) -> list[Culprit]:
+    """The lines at which child processes, such as a loader's workers, took the bytes `gained`."""
+    before, after = ([x for x in side if x.grown_bytes > 0 and x.frames] for side in (old, new))
+    changes = [
+        (
+            group[0],
+            sum(x.grown_bytes * share for x, share in was),
+            sum(x.grown_bytes for x in group),
+        )
+        for was, group in counterparts(
+            before, after, lambda x: x.frames[-1], lambda x: x.grown_bytes
+        )
+    ]
+    return [
+        Culprit(
+            source=stack.frames[-1],
+            cost=f"worker processes grew there by {quantity('B', round(was), now)}",
+        )
+        for stack, was, now in sorted(changes, key=lambda x: x[1] - x[2])[:_SHOWN_LINES]
+        if now - was >= _LEAST_SHARE * gained
+    ]
 
 
 def in_steps(
     old: Profile, new: Profile, before: float, after: float, *, on_cpu: bool
 ) -> list[Culprit]:
     """`before` and `after` are a step's measured seconds."""
-    sampled = grown_lines(old.stacks, new.stacks, before, after)
+    sampled = []
+    if own_seconds(old.stacks) and own_seconds(new.stacks):
+        # The samples are of different numbers of steps, so they give only each line's share.
+        theirs, ours = before / own_seconds(old.stacks), after / own_seconds(new.stacks)
+        per_step = scaled(old.stacks, theirs), scaled(new.stacks, ours)
+        sampled = grown_lines(*per_step, PROFILE_PERIOD * ours)
     called = list(_by_operators(old, new, before, after)) if old.lines else []
     # Python's stack shows only where the host waits for autograd, or for a device.
     if called and (not on_cpu or not sampled or sampled[0].in_backward):
@@ -113,7 +137,8 @@ def _by_operators(
         if added < _LEAST_SHARE * (after - before) or now / drift < 1.25 * was:
             return
         room -= added
-        detail = _operators(_counterpart(old.lines, line), line, drift)
+        same = (x for x in old.lines if identity(x.source) == identity(line.source))
+        detail = _operators(next(same, None), line, drift)
         cost = f"{_seconds(was, was + added)} per step{detail}"
         yield Culprit(source=line.source, cost=cost), detail
 
@@ -139,26 +164,10 @@ def _operators(old: LineProfile | None, new: LineProfile, drift: float) -> str:
 def _changes(
     old: Sequence[LineProfile], new: Sequence[LineProfile], size: Callable[[LineProfile], float]
 ) -> Iterator[tuple[LineProfile, float, float]]:
-    """An edited line is compared with the lines that its function no longer has."""
-    for line in new:
-        if same := _counterpart(old, line):
-            yield line, size(same), size(line)
-            continue
-        gone = [x for x in old if _same_function(x, line) and not _counterpart(new, x)]
-        edited = [x for x in new if _same_function(x, line) and not _counterpart(old, x)]
-        yield line, sum(map(size, gone)) * size(line) / (sum(map(size, edited)) or 1), size(line)
-
-
-def _counterpart(among: Sequence[LineProfile], line: LineProfile) -> LineProfile | None:
-    """The line with the same text: in the same function if there is one, and then the nearest."""
-    alike = [x for x in among if x.source.text == line.source.text]
-    if any(_same_function(x, line) for x in among):
-        alike = [x for x in alike if _same_function(x, line)]
-    return min(alike, key=lambda x: abs(x.source.line - line.source.line), default=None)
-
-
-def _same_function(one: LineProfile, other: LineProfile) -> bool:
-    return (one.source.file, one.source.function) == (other.source.file, other.source.function)
+    """Each line of `new`, with its size before and now."""
+    for before, after in counterparts(old, new, lambda line: line.source, size):
+        was = sum(size(line) * share for line, share in before)
+        yield max(after, key=size), was, sum(map(size, after))
 
 
 def _seconds(before: float, after: float) -> str:

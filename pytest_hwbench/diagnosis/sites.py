@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from pytest_hwbench.diagnosis.lines import identity
 from pytest_hwbench.records.judgement import Culprit
 from pytest_hwbench.records.profile import Counts, Line, Site
 from pytest_hwbench.registry.metrics import COLLECTIVE_BYTES, METRICS
@@ -60,7 +61,7 @@ def _growth(old: list[Site], new: list[Site], name: str) -> Iterator[tuple[int, 
 
     by_operator = net(lambda x: x.operator)
     by_module = net(lambda x: (x.operator, x.backward, _pattern(x)))
-    by_line = net(lambda x: (x.operator, x.backward, _pattern(x), _wording(x)))
+    by_line = net(lambda x: (x.operator, x.backward, _pattern(x), x.source and identity(x.source)))
     for index, site in enumerate(new):
         amount = min(site.counts.get(name, 0), by_operator(site), by_module(site), by_line(site))
         if amount > 1e-6:
@@ -97,8 +98,3 @@ def _calls(counts: Counts, operator: str) -> float:
 
 def _pattern(site: Site) -> str:
     return re.sub(r"\b\d+\b", "*", site.module)
-
-
-def _wording(site: Site) -> tuple[str, str] | None:
-    """Lines move between versions, so one is known by its function and its text."""
-    return (site.source.function, site.source.text) if site.source else None

@@ -1,15 +1,11 @@
 """Comparing two sides' sampled stacks, to find the lines whose time grew."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
+from pytest_hwbench.diagnosis.lines import counterparts, function_of, grouped
 from pytest_hwbench.records.profile import Line, Stack
-from pytest_hwbench.worker.protocol import SAMPLE_SECONDS
-
-T = TypeVar("T")
 
 # Shares of the time that was gained.
 _FIRST_SHARE = 0.35
@@ -36,30 +32,31 @@ class Growth:
         return after - before
 
 
-def grown_lines(
-    old: Sequence[Stack], new: Sequence[Stack], before: float, after: float
-) -> list[Growth]:
-    """The samples give shares, and are scaled to the seconds `before` and `after`.
+def scaled(stacks: Sequence[Stack], factor: float) -> list[Stack]:
+    return [stack.model_copy(update={"seconds": stack.seconds * factor}) for stack in stacks]
 
-    The parts that are returned don't overlap, and add up to no more than the whole.
-    """
-    sampled = [sum(x.seconds for x in side if not x.background) for side in (old, new)]
-    if not all(sampled) or after <= before:
+
+def own_seconds(stacks: Sequence[Stack]) -> float:
+    """Without what ran beside the main thread."""
+    return _seconds([stack for stack in stacks if not stack.background])
+
+
+def grown_lines(old: Sequence[Stack], new: Sequence[Stack], sample_seconds: float) -> list[Growth]:
+    """The parts that are returned don't overlap, and add up to no more than the whole."""
+    before, after = own_seconds(old), own_seconds(new)
+    if not 0 < before < after:
         return []
-    old, new = (
-        [x.model_copy(update={"seconds": x.seconds * total / seen}) for x in side]
-        for side, total, seen in zip((old, new), (before, after), sampled, strict=True)
-    )
-    search = _Search(before, after, SAMPLE_SECONDS * after / sampled[1])
+    search = _Search(before, after, sample_seconds)
+    beside = search.lines(*([x for x in side if x.background] for side in (old, new)))[:1]
     found = []
     waited = _seconds(_waits(new)) - _seconds(_waits(old))
-    if waited >= _FURTHER_SHARE * (after - before):
-        # The main thread only waits. The cause is in what it waits for.
-        beside = [[x for x in side if x.background] for side in (old, new)]
-        if causes := search.lines(beside[0], beside[1])[:1]:
-            found = [replace(_scaled(causes[0], min(1, waited / causes[0].added)), background=True)]
-            old, new = ([x for x in side if x not in _waits(side)] for side in (old, new))
+    # If the main thread only waits, the cause is in what it waits for.
+    if beside and waited >= _FURTHER_SHARE * (after - before):
+        found = [replace(_scaled(beside[0], min(1, waited / beside[0].added)), background=True)]
+        old, new = ([x for x in side if x not in _waits(side)] for side in (old, new))
     found += search.lines(*([x for x in side if not x.background] for side in (old, new)))
+    # A thread that takes the core or the GIL slows all the main thread's lines alike.
+    found = found or [replace(each, background=True) for each in beside]
     share = min(1, (after - before) / (sum(each.added for each in found) or 1))
     return sorted((_scaled(each, share) for each in found), key=lambda each: -each.added)
 
@@ -77,7 +74,7 @@ class _Search:
         gained = self.after - self.before
         deepest = max((len(x.frames) for x in new), default=0)
         for depth in range(deepest, 0, -1):
-            by_function = _grouped(_leaves(old, new, depth), lambda x: _function(x.frames[-1]))
+            by_function = grouped(_leaves(old, new, depth), lambda x: function_of(x.frames[-1]))
             found = sorted(map(_joined, by_function.values()), key=lambda each: -each.added)
             found = [x for x in found if x.added >= _FURTHER_SHARE * gained]
             found = [x for x in found if self._is_real(x, innermost=depth == deepest)]
@@ -102,22 +99,11 @@ def _leaves(old: list[Stack], new: list[Stack], depth: int, level: int = 0) -> I
     if level and own[1]:
         backward = _seconds([x for x in own[1] if x.within == "backward"]) > _seconds(own[1]) / 2
         yield Growth(own[1][0].frames[:level], _seconds(own[0]), _seconds(own[1]), backward)
-    for function in _matched(deeper[0], deeper[1], lambda x: _function(x.frames[level])):
-        for line in _matched(*function, lambda x: x.frames[level].text):
-            yield from _leaves(*line, depth, level + 1)
-
-
-def _matched(
-    old: list[Stack], new: list[Stack], key: Callable[[Stack], Hashable]
-) -> Iterator[tuple[list[Stack], list[Stack]]]:
-    """Groups with equal keys. What was renamed or edited is matched with what has gone."""
-    before, after = _grouped(old, key), _grouped(new, key)
-    gone = [stack for name, group in before.items() if name not in after for stack in group]
-    added = _seconds([x for name, group in after.items() if name not in before for x in group])
-    for name, group in after.items():
-        share = _seconds(group) / (added or 1)
-        inherited = (x.model_copy(update={"seconds": x.seconds * share}) for x in gone)
-        yield before.get(name) or list(inherited), group
+    for before, after in counterparts(
+        deeper[0], deeper[1], lambda x: x.frames[level], lambda x: x.seconds
+    ):
+        inherited = [scaled([stack], share)[0] for stack, share in before]
+        yield from _leaves(inherited, after, depth, level + 1)
 
 
 def _joined(leaves: list[Growth]) -> Growth:
@@ -128,7 +114,7 @@ def _joined(leaves: list[Growth]) -> Growth:
             before=sum(each.before for each in group),
             after=sum(each.after for each in group),
         )
-        for group in _grouped(leaves, lambda each: each.frames[-1].line).values()
+        for group in grouped(leaves, lambda each: each.frames[-1].line).values()
     ]
     top = max(lines, key=lambda each: each.added)
     # Lines that grew only in step with the rest are left out.
@@ -148,20 +134,9 @@ def _scaled(growth: Growth, share: float) -> Growth:
     return replace(growth, after=shrunk(growth.before, growth.after)[1], whole_function=whole)
 
 
-def _function(line: Line) -> tuple[str, str]:
-    return line.file, line.function
-
-
 def _waits(stacks: Sequence[Stack]) -> list[Stack]:
     return [stack for stack in stacks if stack.within == "wait" and not stack.background]
 
 
 def _seconds(stacks: Sequence[Stack]) -> float:
     return math.fsum(stack.seconds for stack in stacks)
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Hashable, list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups

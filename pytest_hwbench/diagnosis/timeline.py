@@ -1,12 +1,14 @@
 """When a watched job lost its time: at the start, once, now and then, or in every step."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_hwbench.records.measurement import Launch, Measurement, aligned
+from pytest_hwbench.records.measurement import Measurement
 
 # A pause is a step that takes this many times as long as its neighbours, and this much longer.
 _PAUSE_FACTOR, _PAUSE_SECONDS = 5, 0.1
@@ -15,33 +17,52 @@ _ONE_OFFS = 2
 _SHOWN_SHARE = 0.1
 _PIECES = 10
 _PROFILED_STEPS = 200
+# A part of the job that grew by less than this share of itself may only have been unlucky.
+_LEAST_GROWTH = 0.1
+_LEAST_GROWTH_OF_STEPS = 0.03
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """Two jobs over the same steps. Each figure is the quickest of its side's watches."""
+    """Two jobs over the steps that both took. Each figure is the mean of its side's launches."""
 
     start_up: tuple[float, float]
     ending: tuple[float, float]
+    further_steps: tuple[float, float]
+    """The time of the steps that only some of the launches took, if whole jobs are compared."""
     old: NDArray[np.float64]
     new: NDArray[np.float64]
+    pauses: NDArray[np.intp]
+    """The steps that are a pause in every launch of either side."""
     first_steps: int
 
     @classmethod
     def of(cls, reference: Measurement, candidate: Measurement) -> "Timeline | None":
-        if not (reference.watches and candidate.watches):
+        sides = reference.watches, candidate.watches
+        if not all(sides):
             return None
-        sides = aligned(reference, candidate)
-        start_up = [min(x.seconds_to_first_step for x in side) for side in sides]
-        ending = [min(x.ending_seconds or 0 for x in side) for side in sides]
-        old, new = (np.min([x.step_seconds for x in side], axis=0) for side in sides)
-        first_steps = sides[1][0].first_steps
-        return cls((start_up[0], start_up[1]), (ending[0], ending[1]), old, new, first_steps)
+        count = min(len(watch.step_seconds) for side in sides for watch in side)
+        old, new = (np.array([watch.step_seconds[:count] for watch in side]) for side in sides)
+        start_up = [fmean(watch.start_up_seconds for watch in side) for side in sides]
+        ending = [fmean(watch.compared_ending_seconds for watch in side) for side in sides]
+        further = [fmean(sum(x.compared_step_seconds[count:]) for x in side) for side in sides]
+        return cls(
+            start_up=(start_up[0], start_up[1]),
+            ending=(ending[0], ending[1]),
+            further_steps=(further[0], further[1]),
+            old=old.mean(axis=0),
+            new=new.mean(axis=0),
+            pauses=np.flatnonzero(_pauses(old.min(axis=0)) | _pauses(new.min(axis=0))),
+            first_steps=sides[1][0].first_steps,
+        )
 
     @property
-    def pauses(self) -> NDArray[np.intp]:
-        """The steps that are a pause on either side."""
-        return np.flatnonzero(_pauses(self.old) | _pauses(self.new))
+    def one_offs(self) -> list[int]:
+        """The pauses that don't recur, such as a recompilation, or a stall of the machine."""
+        for steps in (self.pauses, self.changed_pauses):
+            if len(steps) <= _ONE_OFFS:
+                return [int(step) for step in steps]
+        return []
 
     @property
     def changed_pauses(self) -> NDArray[np.intp]:
@@ -71,19 +92,27 @@ class Timeline:
         pieces = np.array([x.mean() for x in np.array_split(self.added_per_step, _PIECES)])
         return pieces if pieces[-3:].mean() > 0.02 * np.median(self.old) else None
 
+    def has_slower_start_up(self, gained: float) -> bool:
+        return _growth(*self.start_up, _LEAST_GROWTH) >= _SHOWN_SHARE * gained > 0
+
     def describe(self, gained: float) -> Iterator[str]:
-        """The parts of the seconds `gained`, the largest first. They add up to no more than it."""
-        added = self.new - self.old
+        """The parts of the job that grew, as measured, the largest first.
+
+        Those under a tenth of the seconds `gained` are left out.
+        """
+        paused = [float(side[self.pauses].sum()) for side in (self.old, self.new)]
+        steady = float(self.old.sum()) - paused[0]
+        slower = steady + float(self.added_per_step.sum())
         parts = {
-            "in the start-up": self.start_up[1] - self.start_up[0],
-            self._of_pauses(): float(added[self.pauses].sum()),
-            self._of_steps(): float(self.added_per_step.sum()),
-            "after the last step": self.ending[1] - self.ending[0],
+            "in the start-up": _growth(*self.start_up, _LEAST_GROWTH),
+            self._of_pauses(): _growth(paused[0], paused[1], _LEAST_GROWTH),
+            self._of_steps(): _growth(steady, slower, _LEAST_GROWTH_OF_STEPS),
+            "in steps that the other side did not take": _growth(*self.further_steps, 0),
+            "after the last step": _growth(*self.ending, _LEAST_GROWTH),
         }
-        scale = gained / (sum(x for x in parts.values() if x > 0) or 1)
         for text, seconds in sorted(parts.items(), key=lambda part: -part[1]):
-            if seconds * scale >= _SHOWN_SHARE * gained > 0:
-                yield f"{seconds * scale:+.3g} s {text}"
+            if seconds >= _SHOWN_SHARE * gained > 0:
+                yield f"{seconds:+.3g} s {text}"
 
     def _of_pauses(self) -> str:
         longer = [int(x) for x in self.changed_pauses if self.new[x] > self.old[x]] or self.pauses
@@ -110,44 +139,43 @@ class Timeline:
         return f"from about step {step:,} on, {milliseconds(pieces[start:].mean())} each"
 
 
-def without_one_offs(
-    reference: Measurement, candidate: Measurement
-) -> tuple[Measurement, Measurement, list[int]]:
-    """Both sides less the timed steps that the watch shows to be one-offs, and those steps."""
-    timeline = Timeline.of(reference, candidate)
-    launches = [*reference.launches, *candidate.launches]
-    timed = max(len(x.warmup_seconds) + len(x.step_seconds) for x in launches)
-    if (
-        timeline is None
-        or len(timeline.old) < 2 * timed
-        or any(x.skipped_seconds for x in launches)
-    ):
-        return reference, candidate, []
-    steps = [int(step) for step in timeline.changed_pauses]
-    if not steps or len(steps) > _ONE_OFFS or steps[0] + 1 >= timed:
-        return reference, candidate, []
-    old, new = (
-        side.model_copy(update={"launches": [_without(x, steps) for x in side.launches]})
-        for side in (reference, candidate)
-    )
-    return old, new, [step + timeline.first_steps + 1 for step in steps if step + 1 < timed]
+def _growth(before: float, after: float, least: float) -> float:
+    return after - before if after > (1 + least) * before else 0
 
 
-def _without(launch: Launch, steps: list[int]) -> Launch:
-    """A launch's first step belongs to a watch's start-up, so the two count one apart."""
-    numbered = enumerate(launch.step_seconds, len(launch.warmup_seconds) - 1)
-    kept = [seconds for step, seconds in numbered if step not in steps] or launch.step_seconds
-    share = len(kept) / len(launch.step_seconds)
-    totals = {name: getattr(launch, name) for name in ("samples", "tokens", "flops", "bytes")}
-    scaled = {name: total and total * share for name, total in totals.items()}
-    return launch.model_copy(update={"step_seconds": kept, **scaled})
+def follows_clock(step_seconds: Sequence[float], wall_ends: Sequence[float]) -> bool:
+    """Whether some work comes at set times, as a save every few seconds does.
+
+    Its steps are evenly spaced by the wall clock, and not by their numbers.
+    """
+    seconds = np.array(step_seconds)
+    if len(seconds) < _NEIGHBOURS:
+        return False
+    usual = _usual(seconds)
+    excess = np.where(seconds > np.maximum(1.5 * usual, usual + 0.02), seconds - usual, 0)
+    # The machine's own hiccups are smaller than the work, or else they hide it anyway.
+    steps = np.flatnonzero(excess > np.sort(excess)[-4] / 2)
+    if len(steps) < 4 or excess[steps].sum() < 0.02 * seconds.sum():
+        return False
+    period = Counter(np.diff(steps).tolist()).most_common(1)[0][0]
+    if max(Counter((steps % period).tolist()).values()) >= 0.75 * len(steps):
+        return False
+    gaps = np.diff(np.array(wall_ends)[steps])
+    is_even = np.mean(np.abs(gaps / np.median(gaps) - 1) < 0.15) >= 0.8
+    return bool(is_even and steps[-1] - steps[0] > len(seconds) / 2)
+
+
+def _usual(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The median of each step's neighbours."""
+    padded = np.pad(seconds, _NEIGHBOURS // 2, mode="reflect")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, _NEIGHBOURS)
+    return np.asarray(np.median(windows, axis=1))
 
 
 def _pauses(seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
     if not len(seconds):
         return np.zeros(0, bool)
-    padded = np.pad(seconds, _NEIGHBOURS // 2, mode="reflect")
-    usual = np.median(np.lib.stride_tricks.sliding_window_view(padded, _NEIGHBOURS), axis=1)
+    usual = _usual(seconds)
     return np.asarray(seconds > np.maximum(_PAUSE_FACTOR * usual, usual + _PAUSE_SECONDS))
 
 

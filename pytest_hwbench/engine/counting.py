@@ -1,17 +1,18 @@
 """One case's work, counted and judged."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from pytest_hwbench.engine.diagnosis import with_hunks
+from pytest_hwbench.diagnosis.hunks import with_hunks
 from pytest_hwbench.engine.hosts import Hosts
+from pytest_hwbench.engine.launches import methods_of
 from pytest_hwbench.engine.measurements import RunContext
 from pytest_hwbench.engine.profiling import COUNTED_STEPS, stored_counts
-from pytest_hwbench.engine.request import Against, NewBaseline, OtherSide, Request, StoredBaseline
-from pytest_hwbench.engine.rounds import Rounds
+from pytest_hwbench.engine.request import Against, OtherSide, Request, StoredBaseline
 from pytest_hwbench.engine.runner import Runner
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.planning.measured import estimate
@@ -29,7 +30,6 @@ _WARMUP_STEPS = 3
 _DDP_TIMED_PASSES = 11
 """DDP times itself in its first passes, and syncs to do so."""
 _TURNS_WHILE_COMPILING = 4
-_COUNTER = "pytest_hwbench/worker/counting"
 
 
 @dataclass(frozen=True)
@@ -50,37 +50,39 @@ class Counting:
         self._show = show
         self._case = case = request.side.job.case
         self._host = hosts.host_for(case, request.memory_gib)
-        self._allocation = self._host.allocate(case, oversubscribe=True)
-        self._context = RunContext(
-            id=request.id, allocation=self._allocation, commit=request.commit, price=None
-        )
+        self._context = RunContext.of(replace(request, price=None), self._host)
+        self._allocation = self._context.allocation
+        self._leased, command = case, request.side.job.command
+        # A launcher says how many cards it wants. A lone Python would take all that it sees.
+        is_python = command and (command.bare or Path(command.words[0]).name.startswith("python"))
+        if command and command.any_world and not is_python:
+            self._leased = replace(case, world_size=self._allocation.most_ranks)
         self._steps = request.steps or max(2, COUNTED_STEPS // case.layout.accumulation)
 
     def run(self, against: Against) -> CaseResult:
-        side, policy, key = self._request.side, self._request.policy, self._context.key(self._case)
+        side, policy = self._request.side, self._request.policy
         self._show("starting")
-        match against:
-            case OtherSide():
-                return self._against_side(side, against)
-            case NewBaseline(folder):
-                BaselineStore(folder).load_count(key)  # Fail early on a damaged file.
-            case StoredBaseline(folder):
-                store = BaselineStore(folder)
-                baseline = store.load_count(key)
-                count = self._count(side, baseline.steps if baseline else None)
-                others = [] if baseline else store.keys_of(key.id)
-                comparison = counts.compare_stored(baseline, count, policy, others)
-                return counts.conclude(count, comparison, policy)
-        return counts.conclude(self._count(side), None, policy)
+        if isinstance(against, OtherSide):
+            return self._against_side(side, against)
+        store = BaselineStore(against.folder) if against else None
+        # Before counting, so that a damaged file fails the case early.
+        baseline = store and store.load_count(self._context.key)
+        compares = isinstance(against, StoredBaseline)
+        count = self._count(side, baseline.steps if baseline and compares else None)
+        if not (store and compares):
+            return counts.conclude(count, None, policy)
+        baseline = store.load_count(count.key)  # A command's world size is known only now.
+        if baseline and baseline.steps != count.steps:
+            count = self._count(side, baseline.steps)
+        others = [] if baseline else store.keys_of(count.key.id)
+        return counts.conclude(
+            count, counts.compare_stored(baseline, count, policy, others), policy
+        )
 
     def _against_side(self, side: Side, other: OtherSide) -> CaseResult:
         self._host.preload([side], wait=False)  # It imports while the other side is being found.
         comparison: Comparison = other.lacking_the_case()
         with other.open() as theirs:
-            if theirs and not Path(theirs.interpreter.package_parent, _COUNTER).is_dir():
-                raise HwbenchError(
-                    f"{theirs.label}'s pytest-hwbench can't count: compare with a later ref"
-                )
             self._host.preload([theirs] if theirs else [], wait=False)
             count = self._count(side)
             if theirs:
@@ -88,7 +90,11 @@ class Counting:
                 comparison = counts.compare(
                     reference, count, self._request.policy, "paired-launches", str(theirs.label)
                 )
-                comparison = with_hunks(comparison, [side, theirs])
+                ref = theirs.interpreter.ref
+                comparison = with_hunks(
+                    comparison, ref.export if ref else None, side.interpreter.files
+                )
+                comparison = comparison.model_copy(update={"source": other.source})
         return counts.conclude(count, comparison, self._request.policy)
 
     def _count(self, side: Side, steps: int | None = None) -> Count:
@@ -100,36 +106,44 @@ class Counting:
             self._check_values_are_idle(side, steps, found.counts)
         runner, turn, case = found.runner, found.turn, side.job.case
         work = runner.work
-        if side.job.simulated:  # Only rank 0 ran.
+        if side.label == self._request.side.label:
+            self._context = RunContext.of(self._request, self._host, runner.ready.world_size)
+        if side.job.runs_alone:
             samples = work.samples_per_step * case.data_parallel_size
             work = work.model_copy(update={"samples_per_step": samples})
         return Count(
-            **dict(self._context.observation(side, [], runner.ready, work, turn.threads)),
+            **dict(
+                self._context.observation(
+                    side, [], runner.ready, work, turn.threads, methods_of(runner)
+                )
+            ),
             held_back=sorted(runner.held_back),
-            task=runner.facts.task,
+            task=runner.ready.facts.task,
             simulated=side.job.simulated,
             steps=steps,
             samples=fmean(turn.samples),
             tokens=None if None in turn.tokens else fmean(x or 0 for x in turn.tokens),
             formula_flops=None if None in turn.flops else fmean(x or 0 for x in turn.flops),
             losses=[] if side.job.simulated else [x for x in turn.losses if x is not None],
-            notes=[*runner.facts.notes, *found.counts.notes],
+            notes=[*runner.ready.facts.notes, *found.counts.notes],
             estimates=self._estimates(side, found) if side.job.simulated else [],
             counts=stored_counts(found.counts),
         )
 
     def _launch(self, side: Side, steps: int) -> _Counted:
         with ExitStack() as stack:
-            stack.enter_context(self._host.reserve(self._case, lambda: None))
-            rounds = Rounds([side], self._host, self._allocation, timeout=self._request.timeout)
-            runner = rounds.started(side, stack)
-            case = side.job.case
-            passes = -(-_DDP_TIMED_PASSES // case.layout.accumulation) * (case.world_size > 1)
+            stack.enter_context(self._host.reserve(self._leased, lambda: None))
+            runner = Runner.started(side, self._host, self._request.timeout)
+            stack.callback(runner.close)
+            passes = 0
+            if runner.ready.world_size > 1:
+                passes = math.ceil(_DDP_TIMED_PASSES / side.job.case.layout.accumulation)
             runner.ask(Order(steps=max(_WARMUP_STEPS, passes) - 1))
             for _ in range(_TURNS_WHILE_COMPILING):
-                before = runner.compilations
+                before = runner.progress.compilations
                 turn = runner.ask(Order(steps=steps, count=True))[0]
-                if turn.counts and runner.compilations == before:
+                if turn.counts and runner.progress.compilations == before:
+                    runner.end_timing()
                     return _Counted(runner, turn, turn.counts)
         raise HwbenchError(
             f"it can't be counted: torch.compile was still compiling in {side.worker_name} after "
@@ -142,7 +156,7 @@ class Counting:
         try:
             again = self._launch(replace(side, job=replace(side.job, other_values=True)), steps)
         except WorkerError as error:
-            effect = f"it fails on other values ({str(error).partition(chr(10))[0]})"
+            effect = f"it fails on other values ({error.summary})"
         else:
             if again.counts.totals | {PEAK_MEMORY: 0} == first.totals | {PEAK_MEMORY: 0}:
                 return
@@ -155,7 +169,7 @@ class Counting:
 
     def _estimates(self, side: Side, found: _Counted) -> list[CardEstimate]:
         case, models = side.job.case, self._hosts.models_for(self._case)
-        is_script = side.job.script_arguments is not None
+        is_script = side.job.command is not None
         batch = round(fmean(found.turn.samples)) if is_script else case.batch_size
         return [
             estimate(
@@ -163,8 +177,8 @@ class Counting:
                 name,
                 models[name],
                 precision=case.precision,
-                world_size=case.world_size,
-                batch=None if found.runner.facts.task == "operation" else batch,
+                world_size=found.runner.ready.world_size,
+                batch=None if found.runner.ready.facts.task == "operation" else batch,
             )
             for name in dict.fromkeys([self._allocation.device, *models])
         ]

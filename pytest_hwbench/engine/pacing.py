@@ -74,23 +74,6 @@ class Pace:
         return max(1, round(self.turn_seconds / step_seconds))
 
 
-def plan_within(plan: Plan | None, steps: int | None) -> Plan | None:
-    """A shorter plan, for a script that has only so many steps. It leaves some to spare."""
-    if not (plan and steps):
-        return None
-    spare = steps - plan.warmup_steps
-    timed = max(_MIN_TIMED_STEPS, spare * 2 // 3 // 10 * 10)
-    return Plan(plan.warmup_steps, timed) if timed <= spare and timed < plan.timed_steps else None
-
-
-def loader_turn_steps(batches_in_flight: int, timed_steps: int) -> int:
-    """The shortest turn that keeps a loader's processes from gaining much while paused.
-
-    A sleep or a read goes on through a pause, so each process may gain up to a batch from one.
-    """
-    return min(3 * batches_in_flight, math.ceil(timed_steps / 2))
-
-
 def profiled_steps(step_seconds: float) -> int:
     """Ten where time allows, so that a periodic stall is among them; more if they are brief."""
     return 30 if step_seconds < 0.01 else 10 if step_seconds < 2 else 3

@@ -20,7 +20,7 @@ class Prober:
     def __init__(self, side: Side, host: Host) -> None:
         compiles = side.job.case.static_shapes
         self._timeout = PREPARATION_TIMEOUT_SECONDS if compiles else _PROBE_TIMEOUT_SECONDS
-        job = replace(side.job, rank_variables=True)
+        job = replace(side.job, command=None, whole=False, sampled=False)
         self._workers = host.launch(replace(side, job=job, probes=True), "the probes' process")
         self._seconds: dict[str, list[float]] = defaultdict(list)
 

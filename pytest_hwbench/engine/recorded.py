@@ -38,7 +38,7 @@ def _described(name: str, recorded: Recorded) -> RecordedMetric:
     declared = METRICS.all.get(name)
     if declared is None:
         return RecordedMetric(unit=recorded.unit or "", better=recorded.better)
-    if declared.read or declared.read_watch:
+    if declared.read:
         raise HwbenchError(f"record: {name} is measured by the harness; choose another name")
     if {recorded.unit} - {None, declared.unit} or {recorded.better} - {None, declared.better}:
         raise HwbenchError(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.judgement import Judgement, Policy
-from pytest_hwbench.records.results import Comparison
+from pytest_hwbench.records.results import Comparison, Source
 from pytest_hwbench.workspace.side import Side
 
 BUDGET_SECONDS = {"small": 120.0, "full": 900.0}
@@ -65,21 +65,24 @@ class OtherSide:
     commit: str | None
     open: Callable[[], AbstractContextManager[Side | None]]
     """It gives None if the other side has no such case."""
+    source: Source | None = None
 
     def lacking_the_case(self) -> Comparison:
         judgement = Judgement(verdict="new", findings=[f"{self.name} has no such case"])
-        return Comparison(method="paired-steps", against=self.name, judgement=judgement)
+        return Comparison(
+            method="paired-steps", against=self.name, source=self.source, judgement=judgement
+        )
 
     @classmethod
     def on_interpreter(cls, request: Request, python: str) -> "OtherSide":
         """The same code, on another interpreter's libraries."""
         side = request.side
         other = Side(
-            interpreter=replace(side.interpreter, python=python),
+            interpreter=side.interpreter.on_python(python),
             job=replace(side.job, added_work=0),
             label=python,
         )
-        return cls(python, request.commit, lambda: nullcontext(other))
+        return cls(python, request.commit, lambda: nullcontext(other), Source(python=python))
 
 
 Against = NewBaseline | StoredBaseline | OtherSide | None

@@ -1,31 +1,45 @@
-"""One side's launch: its workers, and the steps that they have taken so far."""
+"""The driver of one side's launch: it asks for steps, and gathers all that the launch reports."""
 
 import itertools
 import math
 import time
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import cast
+from typing import Literal, cast
 
-from pytest_hwbench.case import Case
+from pytest_hwbench.engine import pacing
+from pytest_hwbench.engine.pacing import Pace, Plan
 from pytest_hwbench.engine.recorded import RecordedValues
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.processes.host import Host
-from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, Workers, with_output
-from pytest_hwbench.records.measurement import Launch, Telemetry, Work
+from pytest_hwbench.processes.host import Host, RunningLaunch
+from pytest_hwbench.processes.samples import Samples
+from pytest_hwbench.processes.workers import (
+    PREPARATION_TIMEOUT_SECONDS,
+    Progress,
+    Workers,
+    of_kind,
+    with_output,
+)
+from pytest_hwbench.records.measurement import Telemetry, Work
 from pytest_hwbench.records.profile import Recompilation
-from pytest_hwbench.worker.protocol import Order, Turn
+from pytest_hwbench.records.watch import SETTLING_STEPS
+from pytest_hwbench.worker.protocol import Order, Ready, Turn
 from pytest_hwbench.workspace.side import Side
+
+Part = Literal["start_up", "steps", "ending"]
 
 _COMPILING_STEPS = 2
 _CAPTURING_STEPS = 3
 """A CUDA graph is captured within these, and another thread's call would spoil the capture."""
-_KEPT_LOSSES = 200
-KEPT_RECOMPILATIONS = 8
+_MEMORY_READING_SHARE = 0.02
+"""Of the time. A thread that waits for a disk gains whatever a reading takes."""
+_IDLE_WEIGHT = 0.1
+"""How much a wait adds to a stretch. It takes as long on a slow machine as on a fast one."""
+_STEP_FIELDS = ("ends", "losses", "samples", "tokens", "flops", "skipped", "input_seconds")
 
 
 class ScriptEnded(HwbenchError):
-    """A watched script came to its end in the middle of a turn."""
+    """A script came to its end in the middle of a turn that needed all its steps."""
 
 
 class Diverged(HwbenchError):
@@ -47,90 +61,113 @@ class Step:
 
 def merge_ranks(turns: list[Turn]) -> list[Step]:
     """Join the ranks' accounts of a turn. A step ends when the slowest rank ends it."""
-
-    def by_step(field: str) -> list[tuple[float, ...]]:
-        return list(zip(*(getattr(turn, field) for turn in turns), strict=True))
-
-    ends = [0.0, *map(max, by_step("ends"))]
-    return [
-        Step(
-            seconds=max(end - start, 1e-9),
-            loss=None if None in losses else sum(losses) / len(losses),
-            samples=int(sum(samples)),
-            tokens=None if None in tokens else int(sum(tokens)),
-            flops=None if None in flops else sum(flops),
-            skipped=any(skipped),
-            input_seconds=None if None in waits else max(waits),
+    # As a script comes to its end, its ranks may be a step apart.
+    columns = [zip(*(getattr(turn, name) for turn in turns), strict=False) for name in _STEP_FIELDS]
+    steps, start = [], 0.0
+    for ends, losses, samples, tokens, flops, skipped, waits in zip(*columns, strict=True):
+        steps.append(
+            Step(
+                seconds=max(max(ends) - start, 1e-9),
+                loss=None if None in losses else fmean(losses),
+                samples=sum(samples),
+                tokens=None if None in tokens else sum(tokens),
+                flops=None if None in flops else sum(flops),
+                skipped=any(skipped),
+                input_seconds=None if None in waits else max(waits),
+            )
         )
-        for (start, end), losses, samples, tokens, flops, skipped, waits in zip(
-            itertools.pairwise(ends),
-            *map(by_step, ("losses", "samples", "tokens", "flops", "skipped", "input_seconds")),
-            strict=True,
-        )
-    ]
-
-
-def set_up_timeout(case: Case, timeout: float) -> float:
-    large = case.shape is not None and case.scale == "full"
-    prepares = case.compile or case.static_shapes or large or case.data != "synthetic"
-    return PREPARATION_TIMEOUT_SECONDS if prepares else timeout
-
-
-def recompilations(turns: list[Turn]) -> list[Recompilation]:
-    """Those of the rank that had most."""
-    found = max((turn.recompilations for turn in turns), key=len)
-    return [Recompilation(**asdict(each)) for each in found]
+        start = max(ends)
+    return steps
 
 
 class Runner:
-    """Drives one launch, and gathers what it reports."""
+    """Drives one launch. Its processes start when it is first advanced."""
 
     def __init__(self, side: Side, host: Host, timeout: float) -> None:
+        self.side = side
         self.steps: list[Step] = []
+        self.warmup_steps = 0
+        """How many of the steps were its warm-up, once that is over."""
+        self.settled = False
+        self.progress = Progress(answers=[], seconds=0)
+        self.start_up_seconds = 0.0
+        self.error: HwbenchError | None = None
+        """What ended a whole job after it had taken enough steps."""
+
+        self.last_turns: list[Turn] = []
+        self.recorded = RecordedValues()
+        self.recompilations: list[Recompilation] = []
+        self.token_seconds: list[list[float]] = []
+        self.fallbacks: set[str] = set()
+        self.held_back: set[str] = set()
+        self.host_shares: list[tuple[float, float]] = []
+        """Each watched turn's share, and its length."""
+        self.telemetry: Telemetry | None = None
+        self.lone_thread = True
+        """Whether one thread did all the work of the timed steps."""
+        self.waited_outside: list[bool] = []
+        """For each timed turn, whether a thread was left waiting for a disk or a network."""
+        self.wall_ends: list[float] = []
+        """When each step ended, by the clock that the job itself reads."""
+
         self.peak_memory_bytes: int | None = None
         self.most_memory_bytes = 0
         """The peak with the first steps' autotuning counted in."""
-        self.settled = False
-        self.lone_thread = True
-        """Whether one thread did all the work of the timed steps."""
-        self.model_inputs: list[int] = []
-        self._model_input_shape: list[int] = []
-        self.recorded = RecordedValues()
-        self.held_back: set[str] = set()
-        self._side = side
+        self.other_processes_bytes = 0
+        self.memory: list[tuple[int, int]] = []
+        """The bytes in use, after some number of steps beyond the first."""
+        self.samples: dict[Part, Samples] = {}
+        self.stretches: dict[Part, list[float]] = {"start_up": [0], "steps": [0], "ending": [0]}
+
         self._host = host
         self._timeout = timeout
-        self._warmup_steps = 0
-        self._compilations = 0
-        self._warmup_compilations = 0
-        self._recompilations: list[Recompilation] = []
-        self._token_seconds: list[list[float]] = []
-        self._timed_turns = 0
-        self._fallbacks: set[str] = set()
-        self._host_shares: list[tuple[float, float]] = []
-        """Each watched turn's share, and its length."""
-        self._telemetry: Telemetry | None = None
-        self._started = time.monotonic()
         self._name = side.worker_name
-        self._workers = host.launch(side, self._name)
+        self._launch: RunningLaunch | None = None
+        self._ready: Ready | None = None
+        self._turn_timeout: float | None = None
+        """While an order is unanswered, how long it may take."""
+        self._seconds_at_order = 0.0
+        self._is_closed = False
+        self._compilations = self._warmup_compilations = 0
+        self._host_peak_bytes = 0
+        self._next_memory_reading = 0.0
 
     @classmethod
     def started(cls, side: Side, host: Host, timeout: float) -> "Runner":
         """A launch that has taken its first step."""
         runner = cls(side, host, timeout)
         try:
-            runner._take_first_step()
+            while runner.part == "start_up":
+                runner.advance(1)
+            runner.pause()
         except BaseException:
             runner.close()
             raise
         return runner
 
-    def _take_first_step(self) -> None:
-        ready = self._workers.collect(set_up_timeout(self._side.job.case, self._timeout))[0]
-        self.ready, self.facts, self.batches_in_flight = ready, ready.facts, ready.batches_in_flight
-        self.run(1)
-        self._seconds_to_first_step = time.monotonic() - self._started
-        self.work = Work(**vars(ready.work), samples_per_step=self.steps[0].samples)
+    @property
+    def ready(self) -> Ready:
+        """What its first rank said at the end of its set-up."""
+        assert self._ready
+        return self._ready
+
+    @property
+    def work(self) -> Work:
+        return Work(**vars(self.ready.work), samples_per_step=self.steps[0].samples)
+
+    @property
+    def part(self) -> Part:
+        if self.progress.ending_seconds is not None or self.progress.is_over:
+            return "ending"
+        return "steps" if self.steps else "start_up"
+
+    @property
+    def is_in_turn(self) -> bool:
+        return self._turn_timeout is not None
+
+    @property
+    def seconds_in_turn(self) -> float:
+        return self.progress.seconds - self._seconds_at_order if self.is_in_turn else 0
 
     @property
     def step_seconds(self) -> float:
@@ -139,137 +176,213 @@ class Runner:
         return fmean(step.seconds for step in recent)
 
     @property
-    def compilations(self) -> int:
-        """By torch.compile, so far."""
-        return self._workers.compilations
+    def timed_compilations(self) -> int:
+        return self._compilations - self._warmup_compilations
+
+    def advance(self, count: int, seconds: float = math.inf) -> None:
+        """Ask for some steps, unless it is still at other work, and run for up to `seconds`."""
+        part, before, order = self.part, self.progress, None
+        if self._launch is None:
+            self._launch = self._host.launch(self.side, self._name)
+        elif self._ready and part != "ending" and not self.is_in_turn:
+            order = self._order_for(count)
+            self._seconds_at_order = before.seconds
+            self._turn_timeout = self._timeout_of(order, self._timeout)
+        timeout = self._turn_timeout or self._set_up_timeout
+        self.progress = progress = self._launch.run(order, timeout, seconds)
+        busy_seconds = (progress.seconds - before.seconds) * (
+            _IDLE_WEIGHT if progress.is_idle else 1
+        )
+        if progress.answers and self._ready is None:
+            self._note_ready(of_kind(Ready, progress.answers, self._name))
+        elif progress.answers:
+            turns = of_kind(Turn, progress.answers, self._name)
+            self._turn_timeout = None
+            if progress.waits_outside and not self.side.job.case.traits.is_accelerator:
+                computed = max(turn.cpu_seconds for turn in turns)
+                busy_seconds = min(busy_seconds, max(computed, _IDLE_WEIGHT * busy_seconds))
+            self._note(turns)
+        self.stretches[part][-1] += busy_seconds
+        if part != self.part:
+            self._end_part(part)
+
+    def pause(self) -> None:
+        """Stop its processes, so that something else can run."""
+        if self._launch and not self._is_closed:
+            self._launch.pause()
+        for stretches in self.stretches.values():
+            if stretches[-1]:
+                stretches.append(0)
 
     def run(self, count: int) -> None:
-        warming_up = not self._warmup_steps
-        order = Order(
-            steps=count,
-            # The first step is not watched, so that a compiler never sees the watching.
-            watch=warming_up and bool(self.steps),
-            watch_queue=warming_up and len(self.steps) >= _CAPTURING_STEPS,
-        )
-        self._note(self._take_turn(order, self._timeout))
+        """Take one turn, and rest."""
+        self.advance(count)
+        if self.part == "ending":
+            raise ScriptEnded(f"{self._name}'s script ended before its steps were over")
+        self.pause()
 
     @staticmethod
     def run_at_once(runners: "list[Runner]", count: int) -> None:
         """Have launches on this machine share their core for one turn."""
-        order, launches = Order(steps=count, shared=True), [x._workers for x in runners]
+        launches = [cast(Workers, runner._launch) for runner in runners]
         expected = 2 * count * sum(runner.step_seconds for runner in runners)
         for workers in launches:
-            cast(Workers, workers).send(order)
+            workers.send(Order(steps=count, shared=True))
         for runner, workers in zip(runners, launches, strict=True):
-            runner._note(cast(Workers, workers).end_turn(runner._timeout + expected))
-
-    def _note(self, turns: list[Turn]) -> None:
-        warming_up = not self._warmup_steps
-        self._check_running(turns)
-        if not warming_up:
-            self.lone_thread &= all(turn.lone_thread for turn in turns)
-            self._recompilations += recompilations(turns)
-            self._token_seconds += [step for turn in turns for step in turn.token_seconds]
-        # The ranks wait for the one whose host is slowest.
-        if shares := [x.host_share for x in turns if x.host_share is not None]:
-            self._host_shares.append((max(shares), max(x.ends[-1] for x in turns)))
-        self.facts.notes = list(dict.fromkeys([*self.facts.notes, *turns[0].notes]))
-        self.model_inputs, self._model_input_shape = turns[0].model_inputs
-        self.recorded.add([turn.recorded for turn in turns], timed=not warming_up)
-        for step in merge_ranks(turns):
-            self.steps.append(step)
-            if not (math.isfinite(step.loss or 0) or self._side.job.compile_only):
-                error = HwbenchError if self._side.label else Diverged
-                message = f"{self._name}'s loss is {step.loss} at step {len(self.steps)}"
-                raise error(with_output(message, self._workers.last_output()))
-        peaks = [turn.peak_memory_bytes for turn in turns]
-        self.peak_memory_bytes = None if None in peaks else max(peak or 0 for peak in peaks)
-        self.most_memory_bytes = max(self.most_memory_bytes, self.peak_memory_bytes or 0)
-        self.threads = turns[0].threads
-        self._compilations = self._workers.compilations + max(x.compilations for x in turns)
-        self._fallbacks.update(name for turn in turns for name in turn.fallbacks)
-        self._timed_turns += 1
+            runner._note(workers.end_turn(runner._timeout + expected))
 
     def ask(self, order: Order) -> list[Turn]:
         """Take a turn that is no part of the measurement."""
-        turns = self._take_turn(order, 2 * self._timeout)
-        self._check_running(turns)
-        return turns
-
-    def _check_running(self, turns: list[Turn]) -> None:
-        if any(turn.ending_seconds is not None for turn in turns):
+        assert self._launch
+        self.progress = self._launch.run(order, self._timeout_of(order, 2 * self._timeout))
+        self._launch.pause()
+        if self.part == "ending":
             raise ScriptEnded(f"{self._name}'s script ended before its steps were over")
+        return of_kind(Turn, self.progress.answers, self._name)
 
-    def _take_turn(self, order: Order, timeout: float) -> list[Turn]:
-        if self._side.job.case.static_shapes and len(self.steps) < _COMPILING_STEPS:
-            timeout = PREPARATION_TIMEOUT_SECONDS  # XLA doesn't say when it compiles.
-        expected = 2 * max(0, order.steps - 1) * self.step_seconds if self.steps else 0
-        turns = self._workers.take_turn(order, timeout + expected)
-        self.held_back.update(address for turn in turns for address in turn.held_back)
-        return turns
+    def take_samples(self) -> Samples:
+        assert self._launch
+        return self._launch.take_samples()
 
     def prepare_to_wait(self) -> None:
         """Let NCCL's watchdog see the last collective end, or a long pause would time it out."""
-        case = self._side.job.case
-        if case.traits.has_watchdog and case.world_size > 1:
-            self._workers.take_turn(Order(steps=0), self._timeout)
+        if self.side.job.case.traits.has_watchdog and self.ready.world_size > 1:
+            self.ask(Order(steps=0))
+
+    def has_warmed_up(self, plan: Plan | None) -> bool:
+        seconds = [step.seconds for step in self.steps]
+        self.settled = not self.steps[-1].skipped and pacing.has_settled(
+            seconds, plan, self.ready.batches_in_flight
+        )
+        least = 0
+        if plan is None:
+            # Where tokens are counted, the timed steps themselves show how the work varies.
+            inputs = self.last_turns[0].model_inputs[0] if self.steps[-1].tokens is None else []
+            least = Pace.of(self.side.job.case.traits).least_warmup_steps(self.step_seconds, inputs)
+        return (self.settled and len(seconds) >= least) or pacing.warmup_is_overdue(seconds)
 
     def end_warmup(self) -> None:
-        self._warmup_steps = len(self.steps)
+        self.warmup_steps = len(self.steps)
         self._warmup_compilations = self._compilations
-        self._timed_turns = 0
-        self._fallbacks.clear()
+        self.fallbacks.clear()
 
     def end_timing(self) -> None:
-        self._telemetry = self._host.telemetry(self._workers, self._timed_turns)
+        assert self._launch
+        if self._is_closed:
+            return
+        self.telemetry = self._host.telemetry(self._launch, len(self.waited_outside))
+        if self.part == "steps":
+            self._read_memory()
+        self._end_part(self.part)
+        self.held_back = set(self._launch.held_back())
 
-    def record(self, probes: dict[str, float], probed_apart: bool) -> Launch:
-        warmup, after = self.steps[: self._warmup_steps], self.steps[self._warmup_steps :]
-        timed = [step for step in after if not step.skipped]
-        if not timed:
-            raise HwbenchError(
-                f"{self._name}'s gradient scaler skipped all {len(after)} timed steps: "
-                "the gradients overflow in fp16"
-            )
-        samples = sum(step.samples for step in timed)
-        if samples <= 0:
-            raise HwbenchError(f"{self._name}'s batches hold no samples")
-        tokens, flops = [step.tokens for step in timed], [step.flops for step in timed]
-        waits = [step.input_seconds for step in timed if step.input_seconds is not None]
-        losses = [rounded(step.loss, 7) for step in self.steps if step.loss is not None]
-        shares = [*zip(*self._host_shares, strict=True)]
-        each_call = self.work.declared_bytes
-        return Launch(
-            seconds_to_first_step=rounded(self._seconds_to_first_step),
-            warmup_seconds=[rounded(step.seconds) for step in warmup],
-            settled=self.settled,
-            step_seconds=[rounded(step.seconds) for step in timed],
-            skipped_seconds=[rounded(step.seconds) for step in after if step.skipped],
-            compilations=self._compilations - self._warmup_compilations,
-            recompilations=self._recompilations[:KEPT_RECOMPILATIONS],
-            samples=samples,
-            tokens=None if None in tokens else sum(filter(None, tokens)),
-            model_inputs=self.model_inputs,
-            model_input_shape=self._model_input_shape,
-            flops=None if None in flops else sum(filter(None, flops)),
-            bytes=each_call and each_call * samples,
-            first_token_seconds=[rounded(step[0]) for step in self._token_seconds],
-            token_seconds=[rounded(x) for step in self._token_seconds for x in step[1:]],
-            recorded=self.recorded.values(),
-            peak_memory_bytes=self.peak_memory_bytes,
-            losses=losses[:_KEPT_LOSSES],
-            last_loss=losses[-1] if losses else None,
-            input_seconds=rounded(sum(waits)) if waits else None,
-            fallbacks=sorted(self._fallbacks),
-            telemetry=self._telemetry,
-            host_share=round(fmean(*shares), 3) if shares else None,
-            probes={name: rounded(seconds) for name, seconds in probes.items()},
-            probed_apart=probed_apart,
-        )
+    def fail(self, error: HwbenchError) -> None:
+        """End a job that has taken enough steps to be compared as far as it got."""
+        self.error = error
+        self.end_timing()
+        self.close()
 
     def close(self) -> None:
-        self._workers.close()
+        if self._launch and not self._is_closed:
+            self._is_closed = True
+            self._launch.close()
 
+    @property
+    def _set_up_timeout(self) -> float:
+        case = self.side.job.case
+        is_large = case.shape is not None and case.scale == "full"
+        prepares = case.compile or case.static_shapes or is_large or case.data != "synthetic"
+        return PREPARATION_TIMEOUT_SECONDS if prepares else self._timeout
 
-def rounded(value: float, digits: int = 5) -> float:
-    return float(f"{value:.{digits}g}")
+    def _timeout_of(self, order: Order, timeout: float) -> float:
+        if self.side.job.case.static_shapes and len(self.steps) < _COMPILING_STEPS:
+            timeout = PREPARATION_TIMEOUT_SECONDS  # XLA doesn't say when it compiles.
+        return timeout + (2 * max(0, order.steps - 1) * self.step_seconds if self.steps else 0)
+
+    def _order_for(self, count: int) -> Order:
+        warming_up = not self.warmup_steps
+        return Order(
+            steps=count if self.steps else 1,
+            # The first step is not watched, so that a compiler never sees the watching.
+            watch=warming_up and bool(self.steps),
+            watch_queue=warming_up and len(self.steps) >= _CAPTURING_STEPS,
+            sample=self.side.job.sampled and self.side.job.whole,
+        )
+
+    def _note_ready(self, ranks: list[Ready]) -> None:
+        self._ready, job = ranks[0], self.side.job
+        formed, expected = ranks[0].world_size, job.case.world_size
+        if job.command and not job.command.any_world and formed != expected:
+            cure = "It must call init_process_group, as it would under torchrun"
+            if not job.command.bare:
+                cure = (
+                    "A command starts its own ranks, and only a bare script is put under torchrun"
+                )
+            raise HwbenchError(
+                f"a world of {expected} ranks did not form: the script trains in a world of "
+                f"{formed}. {cure}"
+            )
+
+    def _note(self, turns: list[Turn]) -> None:
+        assert self._launch
+        self.last_turns = turns
+        if self.warmup_steps:
+            self.lone_thread &= all(turn.lone_thread for turn in turns)
+            self.token_seconds += [step for turn in turns for step in turn.token_seconds]
+            self.waited_outside.append(self.progress.waits_outside)
+        if self.warmup_steps or self.side.job.whole:
+            found = max((turn.recompilations for turn in turns), key=len)
+            self.recompilations += [Recompilation(**asdict(each)) for each in found]
+        # The ranks wait for the one whose host is slowest.
+        if shares := [turn.host_share for turn in turns if turn.host_share is not None]:
+            self.host_shares.append((max(shares), max(sum(turn.ends[-1:]) for turn in turns)))
+        facts = self.ready.facts
+        facts.notes = list(dict.fromkeys([*facts.notes, *turns[0].notes]))
+        self.recorded.add([turn.recorded for turn in turns], timed=bool(self.warmup_steps))
+        self.fallbacks.update(name for turn in turns for name in turn.fallbacks)
+        self._compilations = self.progress.compilations + max(turn.compilations for turn in turns)
+        self._add_steps(merge_ranks(turns))
+        if self.part == "ending":
+            self._launch.run(Order(steps=0, release=True), self._timeout, 0)  # for slower ranks
+        elif time.monotonic() > self._next_memory_reading or len(self.steps) == SETTLING_STEPS + 1:
+            self._read_memory()
+        self._note_peak(turns)
+
+    def _add_steps(self, steps: list[Step]) -> None:
+        assert self._launch
+        own_ends = list(itertools.accumulate(step.seconds for step in steps))
+        now = time.monotonic()
+        for step, end in zip(steps, own_ends, strict=True):
+            if not (math.isfinite(step.loss or 0) or self.side.job.compile_only):
+                error = HwbenchError if self.side.label else Diverged
+                message = f"{self._name}'s loss is {step.loss} at step {len(self.steps) + 1}"
+                raise error(with_output(message, self._launch.last_output()))
+            self.steps.append(step)
+            self.wall_ends.append(now - own_ends[-1] + end)
+
+    def _read_memory(self) -> None:
+        assert self._launch
+        start, host = time.monotonic(), self._launch.memory()
+        self._next_memory_reading = start + (time.monotonic() - start) / _MEMORY_READING_SHARE
+        on_devices = max(turn.device_memory_bytes for turn in self.last_turns)
+        self.memory.append((len(self.steps) - 1, host.bytes + on_devices))
+        self.other_processes_bytes = max(self.other_processes_bytes, host.other_bytes)
+        self._host_peak_bytes = max(self._host_peak_bytes, host.peak_bytes)
+        self._note_peak(self.last_turns)
+
+    def _note_peak(self, turns: list[Turn]) -> None:
+        job, peaks = self.side.job, [turn.peak_memory_bytes for turn in turns]
+        if None in peaks:
+            return
+        peak = max(peak or 0 for peak in peaks)
+        if not job.case.traits.is_accelerator:
+            # A forked rank shares its libraries' pages with its server, so they are left out.
+            peak = self._host_peak_bytes if job.command else peak + self.other_processes_bytes
+        self.peak_memory_bytes = peak
+        self.most_memory_bytes = max(self.most_memory_bytes, peak)
+
+    def _end_part(self, part: Part) -> None:
+        if part == "start_up":
+            self.start_up_seconds = self.progress.seconds
+        if self.side.job.sampled and self.side.job.whole and part not in self.samples:
+            self.samples[part] = self.take_samples()

@@ -3,7 +3,6 @@
 Every pytest run loads this, so it imports the rest only once there is a benchmark to run.
 """
 
-import sys
 import time
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
@@ -15,8 +14,8 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.plugin import configuration, early_failure, marks
 from pytest_hwbench.plugin.case_ids import CaseIds
 from pytest_hwbench.plugin.reporter import Reporter
-from pytest_hwbench.plugin.resources import Machines, Repository
 from pytest_hwbench.plugin.selector import Selector
+from pytest_hwbench.session.resources import Machines, Repository
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.fixture import Hwbench
@@ -39,8 +38,6 @@ def pytest_load_initial_conftests(
     redaction.learn(list(args))  # Now with the ini file's `addopts`.
     early_config.stash[configuration.INSTALLED_OPTIONS] = configuration.known_options(early_config)
     early_failure.discard_outputs(early_config)
-    if any(word.startswith("--hw-script=") for word in args):
-        sys.dont_write_bytecode = True  # A conftest file's would be left in the project.
     yield
     try:
         configuration.check_flags(early_config, args)
@@ -57,7 +54,8 @@ def pytest_configure(config: pytest.Config) -> None:
         marks.register_marks(config)
     except HwbenchError as error:
         raise pytest.UsageError(str(error)) from None
-    repository, machines = Repository(config, options), Machines(options)
+    invocation, machines = config.invocation_params, Machines(options)
+    repository = Repository(options, invocation.dir, invocation.args)
     compares = options.compare_baseline and not options.inventory_to
     ids = CaseIds(options.root, repository.baseline_dir if compares else None)
     selector = Selector(config, options, ids, machines)
@@ -71,9 +69,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
     def make_fixture(request: pytest.FixtureRequest) -> "Hwbench":
         from pytest_hwbench.plugin.fixture import Hwbench
-        from pytest_hwbench.plugin.requests import Requests
+        from pytest_hwbench.session.requests import Requests
 
-        requests = Requests(request.node, request.param, options, ids, repository, started)
+        requests = Requests(ids.case_id(request.node), request.param, options, repository, started)
         return Hwbench(request.node, requests, machines)
 
     config.stash[_MAKE_FIXTURE] = make_fixture

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -12,14 +11,9 @@ from pytest_hwbench.options import Options
 from pytest_hwbench.plugin import inventory
 from pytest_hwbench.plugin.inventory import Inventory
 from pytest_hwbench.plugin.other_ref import serial_flags
-from pytest_hwbench.plugin.resources import Repository
-from pytest_hwbench.records.baselines import (
-    Baseline,
-    CountBaseline,
-    read_baseline,
-    summary_of_count,
-)
 from pytest_hwbench.records.results import CaseResult, Edit
+from pytest_hwbench.session.resources import Repository
+from pytest_hwbench.session.review import baseline_edits
 from pytest_hwbench.verdict.strictness import loosened
 
 _RUN_ONLY_FLAGS = (
@@ -43,14 +37,13 @@ class FinishedRun:
 
 
 def edits(run: FinishedRun) -> list[Edit]:
-    folder = run.options.baseline_dir
     only_shown = {name for case in run.cases for name, x in case.metrics.items() if not x.better}
     try:
         ours, theirs = run.inventory, _their_inventory(run)
     except HwbenchError as error:
         raise HwbenchError(f"--hw-baseline-ref {run.options.baseline_ref}: {error}") from None
     return [
-        *_baseline_edits(run.repository.checkout.moved(folder), folder, run.options.root),
+        *baseline_edits(run.options, run.repository),
         *(
             Edit(kind="threshold", subject=name, detail=detail)
             for name in theirs
@@ -136,34 +129,3 @@ def _for_collecting(command_line: list[str]) -> Iterator[str]:
             next(words, None)
         elif word.partition("=")[0] not in _RUN_ONLY_FLAGS:
             yield word
-
-
-def _baseline_edits(old_folder: Path, new_folder: Path, root: Path) -> Iterator[Edit]:
-    names = {x.relative_to(y) for y in (old_folder, new_folder) for x in y.glob("*/*.json")}
-    for name in sorted(names):
-        old, new = _read(old_folder / name), _read(new_folder / name)
-        if old != new:
-            reason = f" ({new.reason})" if new and not isinstance(new, bytes) and new.reason else ""
-            yield Edit(
-                kind="baseline",
-                subject=os.path.relpath(new_folder / name, root),
-                detail=f"{_describe(old)} -> {_describe(new)}{reason}",
-            )
-
-
-def _read(path: Path) -> Baseline | CountBaseline | bytes | None:
-    if not path.is_file():
-        return None
-    try:
-        return read_baseline(path)
-    except HwbenchError:
-        with path.open("rb") as file:
-            return file.read(2**20)
-
-
-def _describe(baseline: Baseline | CountBaseline | bytes | None) -> str:
-    if isinstance(baseline, Baseline):  # Not its summary, which anyone can write.
-        return f"{baseline.measurement.samples_per_second:,.2f} samples/s"
-    if isinstance(baseline, CountBaseline):
-        return summary_of_count(baseline.count)
-    return "none" if baseline is None else "a damaged file"

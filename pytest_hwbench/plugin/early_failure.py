@@ -4,7 +4,6 @@ Every pytest run loads this. It reads the output options by itself, because the 
 that pytest could not parse the command line.
 """
 
-import argparse
 import os
 import shlex
 import sys
@@ -15,6 +14,7 @@ import pytest
 
 from pytest_hwbench.options import OUTPUT_FLAGS
 from pytest_hwbench.redaction import redact
+from pytest_hwbench.session.settings import absolute, named_in
 
 RECORDING = pytest.StashKey[bool]()
 """Set when the recorder has taken the outputs over."""
@@ -59,15 +59,6 @@ def is_run(words: list[str]) -> bool:
     return not any(word.partition("=")[0] in _NOT_A_RUN for word in words)
 
 
-def named_in(words: list[str], start: Path) -> dict[str, Path]:
-    """The outputs on a command line, by kind, whatever else is wrong with it."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for kind, flag in OUTPUT_FLAGS.items():
-        parser.add_argument(flag, dest=kind, nargs="?")
-    given = vars(parser.parse_known_args(words)[0])
-    return {kind: _absolute(value, start) for kind, value in given.items() if value}
-
-
 def _outputs(config: pytest.Config) -> dict[str, Path]:
     # xdist marks a worker's configuration only after it is parsed.
     if "PYTEST_XDIST_WORKER" in os.environ and sys.argv[0] == "-c":
@@ -80,9 +71,7 @@ def _outputs(config: pytest.Config) -> dict[str, Path]:
         words[:0] = [*config.getini("addopts"), *added]
         for kind, flag in OUTPUT_FLAGS.items():
             if value := config.getini(flag.removeprefix("--").replace("-", "_")):
-                settings[kind] = _absolute(
-                    value, config.inipath.parent if config.inipath else start
-                )
+                settings[kind] = absolute(value, config.inipath.parent if config.inipath else start)
     words = [each for word in words for each in _expanded(word, start)]
     return settings | named_in(words, start) if is_run(words) else {}
 
@@ -93,7 +82,3 @@ def _expanded(word: str, start: Path) -> list[str]:
         with suppress(OSError, ValueError):
             return (start / word[1:]).read_text(encoding="utf-8").splitlines()
     return [word]
-
-
-def _absolute(value: str, start: Path) -> Path:
-    return Path(os.path.normpath(start / os.path.expanduser(value)))  # noqa: PTH111 - never raises

@@ -3,9 +3,12 @@
 import json
 import math
 import os
+import time
 import warnings
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytest
@@ -16,24 +19,20 @@ from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout
-from pytest_hwbench.plugin.case_ids import name_in_file
-from pytest_hwbench.plugin.progress import Progress
+from pytest_hwbench.plugin.case_ids import is_case, name_in_file
+from pytest_hwbench.plugin.other_ref import side_in_ref
 from pytest_hwbench.plugin.reporter import RESULT
-from pytest_hwbench.plugin.requests import Requests
-from pytest_hwbench.plugin.resources import Machines
 from pytest_hwbench.plugin.second_pytest import describe
 from pytest_hwbench.records.results import CaseResult
 from pytest_hwbench.reports import commands
 from pytest_hwbench.reports.explanation import explain
 from pytest_hwbench.reports.tables import wrapped
-from pytest_hwbench.worker.protocol import Factory
-from pytest_hwbench.workspace.side import locate
-
-_CONDITIONS = (
-    *("hw_scale", "hw_data", "hw_weights", "hw_batch_size", "hw_threads", "hw_watch", "hw_steps"),
-    *("hw_hosts", "hw_launcher", "hw_simulate", "hw_threshold", "baseline_dir", "hw_writable"),
-)
-"""The options that a command for one case repeats."""
+from pytest_hwbench.reports.wording import duration
+from pytest_hwbench.session.progress import Progress
+from pytest_hwbench.session.requests import Requests
+from pytest_hwbench.session.resources import Machines
+from pytest_hwbench.worker.protocol import Command
+from pytest_hwbench.workspace.side import Interpreter, locate
 
 
 class HwbenchWarning(UserWarning):
@@ -55,7 +54,7 @@ class Hwbench:
         """Measure `factory(case, **arguments)`, and fail the test if the verdict says so."""
         redaction.learn(arguments)
         return self._measure(
-            lambda: self._requests.request(locate(factory), arguments=_as_json(arguments))
+            lambda: self._request(factory=locate(factory), arguments=_as_json(arguments))
         )
 
     def script(
@@ -66,33 +65,50 @@ class Hwbench:
         module: str | None = None,
         torchrun: bool = False,
     ) -> Result:
-        """Measure an unmodified script. A relative path starts beside the test, or at the root.
+        """Measure an unmodified script, or any other command.
 
-        With `module`, the file is run under that name, as by `python -m`. With `torchrun`, even a
-        world of one rank gets torchrun's variables.
+        A relative path starts beside the test, or at the root. With `module`, the file is run under
+        that name, as by `python -m`. With `torchrun`, even one rank is started by torchrun.
         """
         words = list(map(str, arguments))
         redaction.learn(words)
+        return self._measure(
+            lambda: self._request(command=self._command(os.fspath(path), words, module, torchrun))
+        )
 
-        def request() -> Request:
-            folders = dict.fromkeys([self._item.path.parent, self._options.root])
-            file = next((folder / path for folder in folders if (folder / path).is_file()), None)
-            if file is None:
-                raise HwbenchError(f"there is no {path} in {' or '.join(map(str, folders))}")
-            if self.case.layout != Layout() or self.case.compile:
-                raise HwbenchError(
-                    "a script does its own compiling and sharding: drop the marker's"
-                )
-            stem = (module or "").replace(".", "/")
-            if module and not (file.match(f"{stem}.py") or file.match(f"{stem}/__main__.py")):
-                raise HwbenchError(f"{file} is not the file of the module {module}")
-            return self._requests.request(
-                Factory(module=module or "__main__", name="", file=str(file)),
-                script_arguments=words,
-                rank_variables=torchrun,
-            )
+    def _command(self, path: str, words: list[str], module: str | None, torchrun: bool) -> Command:
+        if self.case.layout != Layout() or self.case.compile:
+            raise HwbenchError("a script does its own compiling and sharding: drop the marker's")
+        folders = dict.fromkeys([self._item.path.parent, self._options.root])
+        file = next((folder / path for folder in folders if (folder / path).is_file()), None)
+        if file is None and (path.endswith(".py") or "/" in path):
+            raise HwbenchError(f"there is no {path} in {' or '.join(map(str, folders))}")
+        stem = (module or "").replace(".", "/")
+        if module and not (
+            file and (file.match(f"{stem}.py") or file.match(f"{stem}/__main__.py"))
+        ):
+            raise HwbenchError(f"{path} is not the file of the module {module}")
+        typed = ["-m", module] if module else [str(file or path)]
+        if not (module or path.endswith(".py")):
+            any_world = not self._requests.parameters.names_world_size
+            return Command(words=[*typed, *words], arguments=words, any_world=any_world)
+        starts_ranks = torchrun or self.case.world_size > 1
+        return Command(
+            words=[*typed, *words], arguments=words, bare=True, starts_ranks=starts_ranks
+        )
 
-        return self._measure(request)
+    def _request(self, **job_fields: Any) -> Request:
+        config = self._item.config
+        interpreter = replace(Interpreter.here(), rootdir=str(config.rootpath))
+        # Asking for pytest's temporary folder would make one, in every run.
+        made = getattr(config, "_tmp_path_factory", None)
+        if made and made._basetemp:
+            interpreter = replace(interpreter, temporary=(str(made._basetemp),))
+        traces = None
+        if self._options.comparing and hasattr(config, "cache"):
+            with suppress(OSError):
+                traces = config.cache.mkdir("hwbench-traces")
+        return self._requests.request(interpreter, traces, **job_fields)
 
     def _run(self, make_request: Callable[[], Request]) -> CaseResult:
         requests, hosts = self._requests, self._machines.hosts
@@ -100,17 +116,41 @@ class Hwbench:
             request = make_request()
             if self._options.describe_to:
                 describe(request, hosts.settings, self._options.describe_to)
-            against = requests.against(request)
+            in_ref = partial(
+                side_in_ref, self._item, self._options, requests.repository, request.side
+            )
+            against = requests.against(request, in_ref)
         except HwbenchError as error:
             return CaseResult(id=requests.id, outcome="failed", error=str(error))
-        with closing(Progress(self._item, requests.id, requests.started)) as progress:
+        with closing(self._progress()) as progress:
             return gate.run(request, hosts, against, show=progress.show, deadline=requests.deadline)
+
+    def _progress(self) -> Progress:
+        item, position = self._item, ""
+        in_xdist = hasattr(item.config, "workerinput")
+        cases = [] if in_xdist else list(filter(is_case, item.session.items))
+        if item in cases and len(cases) > 1:
+            done, spent = cases.index(item), time.monotonic() - self._requests.started
+            left = (
+                f", about {duration(round(spent / done * (len(cases) - done)))} left"
+                if done
+                else ""
+            )
+            position = f" [{done + 1} of {len(cases)}{left}]"
+        capture = item.config.pluginmanager.get_plugin("capturemanager")
+        return Progress(
+            self._requests.id,
+            position=position,
+            quiet=item.config.option.verbose < 0,
+            in_xdist=in_xdist,
+            uncaptured=capture.global_and_fixture_disabled if capture else nullcontext,
+        )
 
     def _measure(self, make_request: Callable[[], Request]) -> Result:
         if self.called:
             pytest.fail("a test can call hwbench once: parametrize it instead", pytrace=False)
         self.called = True
-        command = redaction.redact_command(self._command())
+        command = redaction.redact_command(self._words_to_run_alone())
         case = self._run(make_request).model_copy(update={"command": command}).redacted()
         item, explanation = self._item, ""
         if case.error or case.verdict or case.broken_limits:
@@ -175,18 +215,9 @@ class Hwbench:
             }
         )
 
-    def _command(self) -> list[str]:
-        """The words that run only this case, under this run's conditions."""
-        config = self._item.config
-        flags = ["--hw-count"] * self._options.count
-        for name in _CONDITIONS:
-            given = config.getoption(name) or []
-            values = given if isinstance(given, list) else [given]
-            flags += [f"--{name.replace('_', '-')}={value}" for value in values]
-        if script := self._options.script:
-            return ["hwbench", "run", *flags, *json.loads(script).get("words", [])]
-        file = os.path.relpath(self._item.path, config.invocation_params.dir)
-        return ["pytest", f"{file}::{name_in_file(self._item)}", *flags]
+    def _words_to_run_alone(self) -> list[str]:
+        file = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
+        return ["pytest", f"{file}::{name_in_file(self._item)}", *self._requests.conditions]
 
 
 def _as_json(arguments: dict[str, Any]) -> dict[str, Any]:

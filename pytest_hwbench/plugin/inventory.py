@@ -12,10 +12,10 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds
 from pytest_hwbench.plugin.matrix import parameters_of
-from pytest_hwbench.plugin.rules import rules_of
 from pytest_hwbench.plugin.second_pytest import started
 from pytest_hwbench.records.files import read_json
 from pytest_hwbench.scratch import scratch_folder
+from pytest_hwbench.session.rules import rules_of
 from pytest_hwbench.workspace.side import Interpreter
 
 _TIMEOUT_SECONDS = 600
@@ -81,5 +81,5 @@ def collect(interpreter: Interpreter, arguments: Sequence[str]) -> Inventory:
             except subprocess.TimeoutExpired:
                 raise HwbenchError(f"collecting took more than {_TIMEOUT_SECONDS} s") from None
             if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-                raise HwbenchError(f"collecting the cases failed:\n{run.output()}")
+                raise HwbenchError(f"collecting the cases failed{run.failure()}")
         return SCHEMA.validate_python(read_json(path)) if path.exists() else {}

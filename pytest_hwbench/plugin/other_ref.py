@@ -7,13 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.names import DESCRIBED_VARIABLE
 from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds, name_in_file
 from pytest_hwbench.plugin.configuration import INSTALLED_OPTIONS, known_options
-from pytest_hwbench.plugin.resources import Repository
 from pytest_hwbench.plugin.second_pytest import ABSENT, described
+from pytest_hwbench.session.resources import Repository
 from pytest_hwbench.workspace.side import Side
 
 
@@ -22,7 +20,7 @@ def keep_described(
 ) -> None:
     """In the other ref's pytest: keep only the wanted case, or report that there is none."""
     items[:] = [item for item in items if name_in_file(item) == options.describe_case]
-    if wanted := os.environ.get(DESCRIBED_VARIABLE):
+    if wanted := options.describe_id:
         items[:] = [item for item in items if ids.relative_id(item) == wanted]
     if not items and options.describe_to and not collection_failed:
         os.write(options.describe_to, ABSENT)
@@ -34,13 +32,8 @@ def side_in_ref(
 ) -> Iterator[Side | None]:
     """The other ref's side of a case, or None if the case is new."""
     config, checkout, case = item.config, repository.checkout, ours.job.case
-    label = f"{options.compare_ref} ({checkout.revision.commit[:7]})"
-    file = checkout.moved(item.path)
-    if not file.is_relative_to(checkout.folder):
-        raise HwbenchError(
-            f"--compare-ref: {item.path} is not in the repository at {checkout.tree}"
-        )
-    if not file.exists():
+    label = repository.ref_label
+    if not repository.ref_has(item.path):
         yield None
         return
     checkout.check_tree_is_what_runs(ours.interpreter)
@@ -52,7 +45,6 @@ def side_in_ref(
         *(["--hw-weights=pretrained"] if case.weights == "pretrained" else []),
         *([f"--hw-batch-size={case.batch_size}"] if options.batch_size else []),
         f"--import-mode={config.option.importmode}",
-        *([f"--hw-script={options.script}"] if options.script else []),
         *("-m", "", "-k", ""),
         *serial_flags(config),
     ]
@@ -66,9 +58,10 @@ def side_in_ref(
             return
         side = description.side(interpreter, label)
         job = replace(side.job, threads=ours.job.threads)
-        python = options.compare_python or side.interpreter.python
         # It is not for the ref's own settings to say which of the user's files may change.
-        interpreter = replace(side.interpreter, python=python, writable=options.writable)
+        interpreter = replace(side.interpreter, writable=options.writable)
+        if options.compare_python:
+            interpreter = interpreter.on_python(options.compare_python)
         yield replace(side, job=job, interpreter=interpreter)
 
 

@@ -14,13 +14,13 @@ import pytest
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds, is_case
-from pytest_hwbench.plugin.resources import Machines, Repository
 from pytest_hwbench.plugin.selector import Selector
 from pytest_hwbench.redaction import redact
+from pytest_hwbench.session.resources import Machines, Repository
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.recorder import Recorder
-    from pytest_hwbench.plugin.time_limit import TimeLimit
+    from pytest_hwbench.session.time_limit import TimeLimit
 
 RESULT = pytest.StashKey[dict[str, Any]]()
 """A case's result and its explanation, as JSON values, so that xdist can carry them."""
@@ -75,32 +75,15 @@ class Reporter(ExitStack):
     def pytest_sessionstart(self) -> None:
         if not self._records:
             return
-        if self._options.simulate or self._options.cards:
-            try:
-                self._machines.hosts.machine  # noqa: B018 - to refuse a wrong value before any test runs
-            except HwbenchError as error:
-                raise pytest.UsageError(str(error)) from None
-        for count, device in self._options.require:
-            try:
-                self._machines.hosts.machine.pool(device, count)
-            except HwbenchError as error:
-                raise pytest.UsageError(f"--hw-require {count}x{device}: {error}") from None
-        if self._options.compare_ref or self._options.baseline_ref:
-            flag = "--compare-ref" if self._options.compare_ref else "--hw-baseline-ref"
-            try:
-                tree = self._repository.revision.tree
-            except HwbenchError as error:
-                raise pytest.UsageError(f"{flag}: {error}") from None
-            folder = self._options.baseline_dir.resolve()
-            if self._options.baseline_ref and not folder.is_relative_to(tree):
-                raise pytest.UsageError(f"{flag}: {folder} is not in the repository at {tree}")
-        if self._has_outputs:
-            try:
+        try:
+            self._machines.check()
+            self._repository.check()
+            if self._has_outputs:
                 self._recorder.begin()
-            except HwbenchError as error:
-                raise pytest.UsageError(str(error)) from None
+        except HwbenchError as error:
+            raise pytest.UsageError(str(error)) from None
         if self._options.time_limit:
-            from pytest_hwbench.plugin.time_limit import TimeLimit
+            from pytest_hwbench.session.time_limit import TimeLimit
 
             self._time_limit = TimeLimit(self._options.time_limit)
             self.callback(self._time_limit.cancel)
@@ -182,7 +165,7 @@ class Reporter(ExitStack):
         with signals_deferred() as received:
             self._errors = self._recorder.finish(self._errors, session.exitstatus)
             if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-                if self._recorder.has_unapproved_edits:
+                if self._recorder.ledger.has_unapproved_edits:
                     session.exitstatus = pytest.ExitCode.TESTS_FAILED
                 elif self._errors:
                     session.exitstatus = pytest.ExitCode.USAGE_ERROR

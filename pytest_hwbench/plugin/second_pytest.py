@@ -5,6 +5,7 @@ pytest then waits at the call, so that its fixtures stay alive while the case is
 """
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -26,8 +27,9 @@ from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS
 from pytest_hwbench.scratch import lifeline, scratch_folder
 from pytest_hwbench.worker import protocol
+from pytest_hwbench.worker.private.paths import MIRROR_VARIABLE
 from pytest_hwbench.worker.private.relocation import Relocation
-from pytest_hwbench.worker.private.view import MIRROR_VARIABLE, Entry, View
+from pytest_hwbench.worker.private.view import Entry, View
 from pytest_hwbench.worker.processes import die_with_parent
 from pytest_hwbench.workspace.side import Interpreter, Side
 
@@ -72,7 +74,7 @@ def described(
         try:
             if not line:
                 run.process.wait()
-                raise HwbenchError(f"{label} did not reach its hwbench(...) call:\n{run.output()}")
+                raise HwbenchError(f"{label} did not reach its hwbench(...) call{run.failure()}")
             yield _parsed(line, label)
         finally:
             connection.close()
@@ -94,7 +96,9 @@ def _parsed(line: bytes, label: str) -> Description | None:
     description = Description.model_validate(message)
     side = description.request.side
     # Its test may have other secrets than ours.
-    redaction.learn(side.interpreter.environ, side.job.arguments, side.job.script_arguments)
+    redaction.learn(
+        side.interpreter.environ, side.job.arguments, side.job.command and side.job.command.words
+    )
     log.debug("hears %s: %s", label, side.job.to_json())
     return description
 
@@ -109,6 +113,12 @@ class RunningPytest:
     def output(self) -> str:
         self._output.seek(0)
         return self._output.read().decode(errors="replace").strip()[-4000:]
+
+    def failure(self) -> str:
+        """The end of a message: pytest's last error on the same line, and then its output."""
+        output = self.output()
+        errors = re.findall(r"^(?:E|ERROR:) +(.+)", output, re.MULTILINE)
+        return f": {''.join(errors[-1:])}\n{output}"
 
 
 @contextmanager
@@ -149,7 +159,7 @@ def _among_refs_files(
     ref = interpreter.ref
     assert ref
     view = View(method=ref.method, project=ref.project, checkout=ref.folder, real=(ref.folder,))
-    entry = Entry(view=view, folder=str(folder), forks_launches=False)
+    entry = Entry(view=view, folder=str(folder), role="tests")
     if ref.method == "overlay":
         return interpreter, list(arguments), entry
     project = Path(ref.project)

@@ -10,8 +10,9 @@ import pytest
 from pytest_hwbench.errors import HwbenchError, nearest
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.options import Options
-from pytest_hwbench.plugin.matrix import CaseParameters, parameters_of
+from pytest_hwbench.plugin.matrix import parameters_of
 from pytest_hwbench.registry.devices import DEVICES
+from pytest_hwbench.session.parameters import CaseParameters
 
 if TYPE_CHECKING:
     from pytest_hwbench.engine.hosts import Hosts

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Generator
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_hwbench.options import Options
 from pytest_hwbench.plugin.case_ids import CaseIds, is_case
-from pytest_hwbench.plugin.resources import Machines
+from pytest_hwbench.session.resources import Machines
 
 if TYPE_CHECKING:
     from pytest_hwbench.plugin.inventory import Inventory
@@ -36,21 +35,6 @@ class Selector:
         self._day: int = getattr(config, "workerinput", {}).get("hwbench_day", today)
         if options.total_budget and getattr(config.option, "maxschedchunk", 0) is None:
             config.option.maxschedchunk = 1  # Or xdist gives all the headline cases to one worker.
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> pytest.Dir | None:
-        """As a package, a script's folder would have its `__init__.py` run in this process."""
-        return pytest.Dir.from_parent(parent, path=path) if self._options.script else None
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makemodule(
-        self, module_path: Path, parent: pytest.Collector
-    ) -> pytest.Module | None:
-        if not self._options.script:
-            return None
-        from pytest_hwbench.plugin.script_module import script_module
-
-        return script_module(module_path, parent, self._options.script)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._collection_failed |= not report.passed

@@ -22,9 +22,11 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
 from pytest_hwbench.processes.host import Allocation, LocalHost
-from pytest_hwbench.processes.workers import WorkerError, Workers
+from pytest_hwbench.processes.inspection import HostMemory
+from pytest_hwbench.processes.samples import Samples
+from pytest_hwbench.processes.workers import Progress, WorkerError, Workers
 from pytest_hwbench.records.measurement import Telemetry
-from pytest_hwbench.worker.protocol import Order, Ready, Turn, free_port
+from pytest_hwbench.worker.protocol import Order, free_port
 from pytest_hwbench.workspace.side import Side
 
 VERSION = 6
@@ -82,14 +84,6 @@ class Reply:
     error: Fault | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class NodeAnswers:
-    """The latest answers of one node's ranks."""
-
-    answers: list[Ready | Turn]
-    compilations: int
-
-
 def encoded(message: Request | Reply) -> bytes:
     return json.dumps(to_jsonable_python(message, inf_nan_mode="constants")).encode() + b"\n"
 
@@ -131,11 +125,17 @@ class Agent:
         self._launches[launch] = self._host.launch(_side(side), name)
         self._launches[launch].give_up_on(sys.stdin.fileno())
 
-    def answers(self, launch: int, order: Order | None, timeout: float) -> NodeAnswers:
-        workers = self._launches[launch]
-        if order:
-            workers.send(order)
-        return NodeAnswers(answers=workers.answers(timeout), compilations=workers.compilations)
+    def run(self, launch: int, order: Order | None, timeout: float, seconds: float) -> Progress:
+        return self._launches[launch].run(order, timeout, seconds)
+
+    def memory(self, launch: int) -> HostMemory:
+        return self._launches[launch].memory()
+
+    def take_samples(self, launch: int) -> Samples:
+        return self._launches[launch].take_samples()
+
+    def held_back(self, launch: int) -> list[str]:
+        return self._launches[launch].held_back()
 
     def pause(self, launch: int) -> None:
         self._launches[launch].pause()
@@ -152,7 +152,9 @@ class Agent:
 
 
 def _side(side: Side) -> Side:
-    redaction.learn(side.interpreter.environ, side.job.arguments, side.job.script_arguments)
+    redaction.learn(
+        side.interpreter.environ, side.job.arguments, side.job.command and side.job.command.words
+    )
     # A name that the launcher does not set here, such as an interface's, still comes from pytest.
     own = {k: v for k, v in os.environ.items() if k.startswith(_NODE_VARIABLES)}
     return replace(

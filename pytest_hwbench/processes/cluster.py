@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import math
 import os
 import platform
 import sys
@@ -19,8 +20,10 @@ from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.telemetry import combine
 from pytest_hwbench.processes import agent
 from pytest_hwbench.processes.host import Allocation, RunningLaunch
+from pytest_hwbench.processes.inspection import HostMemory
 from pytest_hwbench.processes.nodes import Node, ask, launcher_command
-from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS
+from pytest_hwbench.processes.samples import Samples, merged
+from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, Progress, of_kind
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.worker.protocol import Order, Ready, Turn
 from pytest_hwbench.workspace.side import Side
@@ -167,29 +170,68 @@ class _ClusterLaunch:
 
     def __init__(self, nodes: list[Node], number: int) -> None:
         self.number = number
-        self.compilations = 0
         self._nodes = nodes
+        self._latest: dict[Node, Progress] = {}
+
+    def run(self, order: Order | None, timeout: float, seconds: float = math.inf) -> Progress:
+        # A node that has answered waits for the others. Each agent times its own ranks.
+        due = [node for node in self._nodes if order or not self._has_answered(node)]
+        request = {"launch": self.number, "order": order, "timeout": timeout, "seconds": seconds}
+        self._latest.update(zip(due, ask("run", dict.fromkeys(due, request), None), strict=True))
+        found = list(self._latest.values())
+        answers = []
+        if all(map(self._has_answered, self._nodes)):
+            answers = [answer for node in self._nodes for answer in self._latest[node].answers]
+            self._latest = {}
+        endings = [each.ending_seconds for each in found if each.ending_seconds is not None]
+        return Progress(
+            answers=answers,
+            seconds=max(each.seconds for each in found),
+            ending_seconds=max(endings, default=None),
+            is_over=all(each.is_over for each in found),
+            is_idle=all(each.is_idle for each in found),
+            waits_outside=any(each.waits_outside for each in found),
+            has_outsiders=any(each.has_outsiders for each in found),
+            compilations=max(each.compilations for each in found),
+        )
+
+    def pause(self) -> None:
+        self._ask("pause")
 
     def collect(self, timeout: float) -> list[Ready]:
-        return self._answers(None, timeout)
+        return of_kind(Ready, self._paused_after(None, timeout), "a node")
 
     def take_turn(self, order: Order, timeout: float) -> list[Turn]:
-        return self._answers(order, timeout)
+        return of_kind(Turn, self._paused_after(order, timeout), "a node")
+
+    def memory(self) -> HostMemory:
+        found: list[HostMemory] = self._ask("memory")
+        return max(found, key=lambda each: each.bytes)
+
+    def take_samples(self) -> Samples:
+        found: list[Samples] = self._ask("take_samples")
+        ranks = [rank for node in found for rank in node.ranks]
+        return Samples(ranks, merged(stack for node in found for stack in node.others))
+
+    def held_back(self) -> list[str]:
+        return [address for node in self._ask("held_back") for address in node]
 
     def last_output(self) -> str:
-        return "\n".join(filter(None, _ask_all(self._nodes, "last_output", launch=self.number)))
+        return "\n".join(filter(None, self._ask("last_output")))
 
     def close(self) -> None:
         _tell_living(self._nodes, "end", launch=self.number)
 
-    def _answers(self, order: Order | None, timeout: float) -> list[Any]:
-        # Each agent times its own ranks, and may be waiting out a compilation.
-        request = {"launch": self.number, "order": order, "timeout": timeout}
-        found = ask("answers", dict.fromkeys(self._nodes, request), None)
-        # Only now, since one node's ranks may need another's to finish.
-        _ask_all(self._nodes, "pause", launch=self.number)
-        self.compilations = max(node.compilations for node in found)
-        return [answer for node in found for answer in node.answers]
+    def _has_answered(self, node: Node) -> bool:
+        return node in self._latest and bool(self._latest[node].answers)
+
+    def _paused_after(self, order: Order | None, timeout: float) -> list[Ready | Turn]:
+        answers = self.run(order, timeout).answers
+        self.pause()  # Only now, since one node's ranks may need another's to finish.
+        return answers
+
+    def _ask(self, name: str) -> list[Any]:
+        return _ask_all(self._nodes, name, launch=self.number)
 
 
 def _ask_all(nodes: list[Node], name: str, **arguments: Any) -> list[Any]:

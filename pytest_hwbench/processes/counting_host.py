@@ -8,11 +8,12 @@ from dataclasses import replace
 from pytest_hwbench.case import Case
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine, check_support
 from pytest_hwbench.processes.host import Allocation, LocalHost
-from pytest_hwbench.processes.servers import ForkServer, ServerPool
+from pytest_hwbench.processes.servers import ServerPool
 from pytest_hwbench.records.counts import ANY_HOST
 from pytest_hwbench.simulator.gpus import SIMULATED_DRIVER, SimulatedGpus
 from pytest_hwbench.workspace.side import Side
 
+_CARDS_IN_A_NODE = 8
 _VARIABLES = {
     "HWBENCH_COUNTING": "1",
     # Or inductor would choose between ways to compute by their simulated times.
@@ -45,6 +46,7 @@ class CountingHost(LocalHost):
             kernel=platform.release(),
             hosts=(platform.node(),),
             oversubscribed=False,
+            most_ranks=_CARDS_IN_A_NODE if gpu else 1,
             simulated=bool(gpu),
         )
 
@@ -54,6 +56,6 @@ class CountingHost(LocalHost):
         self._devices = self._devices[: case.local_world_size]
         yield []
 
-    def _server_for(self, side: Side, *, afresh: bool = False) -> ForkServer:
+    def _with_own_variables(self, side: Side) -> Side:
         interpreter = replace(side.interpreter, environ=side.interpreter.environ | _VARIABLES)
-        return super()._server_for(replace(side, interpreter=interpreter), afresh=afresh)
+        return super()._with_own_variables(replace(side, interpreter=interpreter))

@@ -1,5 +1,6 @@
 """Where launches run: this machine, or several nodes that act as one."""
 
+import math
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -11,8 +12,12 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
 from pytest_hwbench.hardware.telemetry import Monitor
+from pytest_hwbench.processes.commands import CommandWorkers
+from pytest_hwbench.processes.forked import ForkedWorkers
+from pytest_hwbench.processes.inspection import HostMemory
+from pytest_hwbench.processes.samples import Samples
 from pytest_hwbench.processes.servers import ForkServer, ServerPool
-from pytest_hwbench.processes.workers import Workers
+from pytest_hwbench.processes.workers import Progress, Workers
 from pytest_hwbench.records.measurement import Telemetry
 from pytest_hwbench.simulator.gpus import SIMULATED_DRIVER, SimulatedGpus
 from pytest_hwbench.worker.protocol import Order, Ready, Turn
@@ -31,6 +36,8 @@ class Allocation:
     kernel: str
     hosts: tuple[str, ...]
     oversubscribed: bool
+    most_ranks: int = 1
+    """How many ranks all the visible devices of its kind would hold, on one node."""
     simulated: bool = False
     peak_flops: float | None = None
     """Of one device, at the case's precision."""
@@ -39,14 +46,25 @@ class Allocation:
 class RunningLaunch(Protocol):
     """One launch's ranks, wherever they are."""
 
-    @property
-    def compilations(self) -> int: ...
+    def run(self, order: Order | None, timeout: float, seconds: float = math.inf) -> Progress:
+        """Wake the workers, until every rank has answered or `seconds` are over."""
+
+    def pause(self) -> None: ...
 
     def collect(self, timeout: float) -> list[Ready]:
         """Wait for the end of every rank's set-up, then pause the workers."""
 
     def take_turn(self, order: Order, timeout: float) -> list[Turn]:
         """Wake the workers, have every rank take some steps, and put them back to rest."""
+
+    def memory(self) -> HostMemory:
+        """Of the node on which it takes most."""
+
+    def take_samples(self) -> Samples:
+        """The stacks that were sampled since the last call."""
+
+    def held_back(self) -> list[str]:
+        """The addresses that it has tried to upload to."""
 
     def last_output(self) -> str:
         """The end of what the workers have printed."""
@@ -91,6 +109,7 @@ class LocalHost:
         if self._simulated and case.nodes > 1:
             raise AbsentHardware("simulated GPUs are all on one node")
         pool = self.machine.pool_for(case, oversubscribe=oversubscribe)
+        per_rank = self.machine.devices_needed(case) // case.local_world_size
         return Allocation(
             device=pool.name,
             memory_bytes=pool.memory_bytes
@@ -99,6 +118,7 @@ class LocalHost:
             driver=pool.driver,
             kernel=platform.release(),
             hosts=(platform.node(),),
+            most_ranks=max(1, len(pool.ids) // per_rank),
             oversubscribed=self.machine.is_oversubscribed(case),
             simulated=pool.driver == SIMULATED_DRIVER,
             peak_flops=pool.card.peak_flops(case.precision) if pool.card else None,
@@ -119,7 +139,8 @@ class LocalHost:
             yield list(devices)
 
     def preload(self, sides: list[Side], *, wait: bool = True, afresh: bool = False) -> None:
-        for server in [self._server_for(side, afresh=afresh) for side in sides]:
+        forked = [side for side in sides if not side.job.command]
+        for server in [self._server_for(side, afresh=afresh) for side in forked]:
             if wait:
                 server.wait_until_ready()
 
@@ -127,10 +148,12 @@ class LocalHost:
         job = side.job  # One that names its devices has been given them by its caller.
         if not job.devices:
             job = replace(job, devices=self._devices, host_cores=self._host_cores)
-        job = (
-            replace(job, factory=None, arguments={}, script_arguments=None) if side.probes else job
-        )
-        workers = Workers(self._server_for(side), job, name)
+        workers: Workers
+        if job.command:
+            workers = CommandWorkers(self._with_own_variables(replace(side, job=job)), name)
+        else:
+            job = replace(job, factory=None, arguments={}) if side.probes else job
+            workers = ForkedWorkers(self._server_for(side), job, name)
         self._launches = [*(each for each in self._launches if not each.closed), workers]
         return workers
 
@@ -146,11 +169,12 @@ class LocalHost:
         self._servers.close()
 
     def _server_for(self, side: Side, *, afresh: bool = False) -> ForkServer:
+        return self._servers.server_for(self._with_own_variables(side), afresh=afresh)
+
+    def _with_own_variables(self, side: Side) -> Side:
         environ, traits = side.interpreter.environ, side.job.case.traits
-        if side.job.script_arguments is None:  # A script chooses its own precision.
+        if side.job.command is None:  # A script chooses its own precision.
             environ = {k: v for k, v in environ.items() if k not in traits.precision_overrides}
         if self._simulated and traits.can_be_simulated:
             environ = self._simulated.cuda_environ(environ)
-        return self._servers.server_for(
-            replace(side, interpreter=replace(side.interpreter, environ=environ)), afresh=afresh
-        )
+        return replace(side, interpreter=replace(side.interpreter, environ=environ))

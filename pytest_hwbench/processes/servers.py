@@ -21,7 +21,7 @@ _IMPORT_TIMEOUT_SECONDS = 600
 _EXIT_TIMEOUT_SECONDS = 90
 
 # With glibc's moving thresholds, each process settles on its own rate of page faults.
-_STEADY_MALLOC = {
+STEADY_MALLOC = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_MMAP_THRESHOLD_": "33554432",
     "MALLOC_TOP_PAD_": "268435456",
@@ -36,8 +36,9 @@ class ForkServer:
         self._python = side.interpreter.python
         self._ready = False
         self._job = side.job
-        interpreter = replace(side.interpreter, environ=_environ(side))
+        interpreter = replace(side.interpreter, environ=worker_environ(side))
         self.files = PrivateFiles(replace(side, interpreter=interpreter))
+        self.files.renew()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._start(torch_only=side.job.case.traits.claimed_on_import)
 
@@ -45,7 +46,7 @@ class ForkServer:
         files, factory = self.files, self._job.factory
         interpreter = files.interpreter
         store = files.folder / ("torch-only" if torch_only else "server")
-        entry = Entry(view=files.view, folder=str(store), forks_launches=True)
+        entry = Entry(view=files.view, folder=str(store), role="server")
         self._connection, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         arguments = [str(theirs.fileno()), json.dumps(factory and asdict(files.moved(factory)))]
         arguments += [TORCH_ONLY] if torch_only else []
@@ -134,13 +135,13 @@ class ServerPool:
 
 
 def _identity(side: Side) -> object:
-    return side.interpreter, side.job.factory, side.job.case.data, _environ(side)
+    return side.interpreter, side.job.factory, side.job.case.data, worker_environ(side)
 
 
-def _environ(side: Side) -> dict[str, str]:
+def worker_environ(side: Side) -> dict[str, str]:
     given = side.interpreter.environ
     defaults = {
-        **_STEADY_MALLOC,
+        **STEADY_MALLOC,
         "PYTHONHASHSEED": "0",
         "TOKENIZERS_PARALLELISM": "false",
         # Inductor's default is under TMPDIR, which each launch gets afresh.

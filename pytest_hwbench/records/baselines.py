@@ -28,7 +28,7 @@ from pytest_hwbench.units import quantity
 class Baseline(Record):
     """The measurement that later runs of a case are compared with."""
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     summary: str
     """For the reader of a diff. Comparisons use the raw times."""
     reason: str | None = None
@@ -42,7 +42,7 @@ class Baseline(Record):
 class CountBaseline(Record):
     """The count that later counts of a case are compared with."""
 
-    format: Literal[2]
+    format: Literal[2, 3]
     summary: str
     reason: str | None = None
     count: Count
@@ -117,7 +117,9 @@ class BaselineStore:
         clean = [launch for launch in measurement.launches if not launch.disturbances]
         if not clean:
             raise HwbenchError(f"every launch of {measurement.key.id} was disturbed")
-        measurement = measurement.model_copy(update={"launches": clean, "shared_launches": []})
+        measurement = measurement.model_copy(
+            update={"launches": clean, "shared_launches": [], "confirmations": []}
+        )
         peak = measurement.peak_memory_bytes
         memory = "" if peak is None else f"{peak / 2**20:,.0f} MiB, "
         summary = f"{measurement.samples_per_second:,.2f} samples/s, {memory}{len(clean)} launches"

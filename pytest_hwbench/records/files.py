@@ -13,7 +13,7 @@ from pytest_hwbench.records.base import Record
 from pytest_hwbench.records.migrations import migrated
 from pytest_hwbench.scratch import scratch_folder
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 MAX_FILE_BYTES = 512 * 2**20
 _SHOWN_ERRORS = 3
 _DRAFT_PREFIX = ".hwbench-draft-"

@@ -87,6 +87,10 @@ class MetricJudgement(Record):
     adjusted_change: Change | None = None
     reference: float | None = None
     """The other side's value."""
+    remark: str | None = None
+    """Why it is not gated, or why it passes though its change is past its threshold."""
+    is_sure: bool = False
+    """Whether it would have regressed, had a second launch shown the same."""
 
 
 class Culprit(Record):
@@ -120,6 +124,10 @@ class Judgement(Record):
     """What decided the verdict, other than speed."""
     warnings: list[str] = Field(default_factory=list)
     """What keeps a case that does not fail from passing without a word."""
+    unconfirmed: list[str] = Field(default_factory=list)
+    """The metrics and checks that would decide the case, if a further launch showed the same."""
+    ungated: list[str] = Field(default_factory=list)
+    """What the baseline's release measured in another way, and so is only shown."""
     notes: list[str] = Field(default_factory=list)
     culprits: list[Culprit] = Field(default_factory=list)
     causes: list[str] = Field(default_factory=list)

@@ -1,6 +1,7 @@
 """What was measured: raw step times, and all that says whether two measurements compare."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Annotated, Literal, Self
 
@@ -18,7 +19,7 @@ from pytest_hwbench.names import Scale, Weights
 from pytest_hwbench.precisions import Precision
 from pytest_hwbench.records.base import Amount, Record, Seconds, Value
 from pytest_hwbench.records.profile import JobProfile, Profile, Recompilation
-from pytest_hwbench.records.watch import Watch
+from pytest_hwbench.records.watch import Stretches, Watch
 from pytest_hwbench.registry.metrics import Direction
 
 POWER_CAP = "power cap"
@@ -195,6 +196,11 @@ class Launch(Record):
 
     It is near 1 where the host's speed bounds the case, and near 0 where the card's does.
     """
+    watch: Watch | None = None
+    """Its whole job. The fields above are then of the steps that both sides have."""
+    stretches: Stretches | None = None
+    """None for a factory's short launch, whose noise shows in the spread of several."""
+    stacks: JobProfile | None = None
 
     @property
     def disturbances(self) -> list[str]:
@@ -202,8 +208,10 @@ class Launch(Record):
         telemetry = self.telemetry or Telemetry()
         # A busy card runs at its power cap by design.
         throttles = [reason for reason in telemetry.throttle_reasons if reason != POWER_CAP]
+        # A whole job may well compile again, for an evaluation or for its last batch.
+        expected_compilations = len(self.step_seconds) // 10 if self.watch else 0
         found = {
-            "a compilation among the timed steps": self.compilations,
+            "a compilation among the timed steps": self.compilations > expected_compilations,
             f"a fall-back to the CPU ({', '.join(self.fallbacks)})": self.fallbacks,
             f"throttling ({', '.join(throttles)})": throttles,
             "ECC errors": telemetry.ecc_errors,
@@ -226,6 +234,13 @@ def trim_count(launches: int) -> int:
     return launches // 8
 
 
+def typical(values: Sequence[float]) -> float:
+    """The trimmed geometric mean, by which launches' speeds and times are combined."""
+    logs = sorted(math.log(max(value, 1e-9)) for value in values)
+    trim = trim_count(len(logs))
+    return math.exp(fmean(logs[trim : len(logs) - trim]))
+
+
 class RecordedMetric(Record):
     """What a benchmark said of a metric of its own."""
 
@@ -245,6 +260,10 @@ class Observation(Record):
     work: Work
     script_arguments: list[str] | None = None
     """Without secrets, and with names for local folders. None for a factory, or if not recorded."""
+    precision_seen: str | None = None
+    """What a script's matrix products ran in, whatever its case is labelled."""
+    methods: dict[str, list[str]] = {}
+    """How its figures were measured. A baseline gates only those that are still measured alike."""
 
 
 class Measurement(Observation):
@@ -269,12 +288,10 @@ class Measurement(Observation):
     """Whether a script's samples were taken from the marker, for want of a DataLoader."""
     samples_from_model: bool = False
     """Whether they were counted at the model's input instead."""
-    watches: list[Watch] = []
     watch_error: str | None = None
     """Why a watch could not start, in a result from a release that went on without one."""
     held_back: list[str] = []
     """The addresses that its timed launches tried to upload to."""
-    job_profile: JobProfile | None = None
     profile: Profile | None = None
     profile_error: str | None = None
     oversubscribed: bool = False
@@ -282,6 +299,8 @@ class Measurement(Observation):
     launches: list[Launch] = Field(min_length=1)
     shared_launches: list[Launch] = []
     """Launches that ran at once with the other side's, on one core. Only their ratio is used."""
+    confirmations: list[Launch] = []
+    """Whole jobs that were stopped once past the part in which the first launch was slower."""
 
     @model_validator(mode="after")
     def _probes_agree(self) -> Self:
@@ -290,11 +309,13 @@ class Measurement(Observation):
         return self
 
     @property
+    def watches(self) -> list[Watch]:
+        return [launch.watch for launch in self.launches if launch.watch]
+
+    @property
     def samples_per_second(self) -> float:
         """Total work over total time within a launch; a trimmed geometric mean across them."""
-        logs = sorted(math.log(launch.samples_per_second) for launch in self.launches)
-        trim = trim_count(len(logs))
-        return math.exp(fmean(logs[trim : len(logs) - trim]))
+        return typical([launch.samples_per_second for launch in self.launches])
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -315,6 +336,10 @@ class Measurement(Observation):
         return round(median(peaks)) if peaks else None
 
     @property
+    def fallbacks(self) -> set[str]:
+        return {operator for launch in self.launches for operator in launch.fallbacks}
+
+    @property
     def host_share(self) -> float | None:
         shares = [x.host_share for x in self.launches if x.host_share is not None]
         return median(shares) if shares else None
@@ -322,7 +347,8 @@ class Measurement(Observation):
     @property
     def seconds_to_first_step(self) -> float:
         """From a cold start if the job was watched, and otherwise with the libraries preloaded."""
-        return median(each.seconds_to_first_step for each in self.watches or self.launches)
+        from_cold = [watch.start_up_seconds for watch in self.watches]
+        return typical(from_cold or [launch.seconds_to_first_step for launch in self.launches])
 
     @property
     def step_seconds(self) -> float:
@@ -355,21 +381,3 @@ class Measurement(Observation):
             return None
         samples = sum(launch.samples for launch in self.launches)
         return self.samples_per_second * sum(filter(None, totals)) / samples
-
-
-def aligned(reference: Measurement, candidate: Measurement) -> tuple[list[Watch], list[Watch]]:
-    """Both sides' watches, cut to the steps that all of them took."""
-    every = [*reference.watches, *candidate.watches]
-    counts = {len(watch.step_seconds) for watch in every}
-    if len(counts) <= 1 and all(watch.ending_seconds is not None for watch in every):
-        return reference.watches, candidate.watches
-    old, new = ([x.until(min(counts)) for x in side.watches] for side in (reference, candidate))
-    return old, new
-
-
-def new_fallbacks(reference: Measurement, candidate: Measurement) -> list[str]:
-    """The operators that fall back to the CPU only in the candidate."""
-    old, new = (
-        {op for x in side.launches for op in x.fallbacks} for side in (reference, candidate)
-    )
-    return sorted(new - old)

@@ -40,11 +40,16 @@ def counted(count: Count) -> dict[str, Observed]:
     return {name: Observed(METRICS[name], totals[name], [totals[name]]) for name in COUNTED}
 
 
+def launches_with(metric: Metric, measurement: Measurement) -> list[Launch]:
+    """In an older file, only some of the launches have a whole job."""
+    watched = [launch for launch in measurement.launches if launch.watch]
+    return watched if metric.of_job and watched else measurement.launches
+
+
 def _candidates(measurement: Measurement) -> Iterator[Metric]:
     for metric in METRICS.all.values():
-        readable = metric.read or metric.read_watch
-        if readable and measurement.task in (metric.tasks or [measurement.task]):
-            unwatched = metric.read_watch and not measurement.watches
+        if metric.read and measurement.task in (metric.tasks or [measurement.task]):
+            unwatched = metric.of_job and not measurement.watches
             yield replace(metric, threshold=None) if unwatched else metric
     for name, said in measurement.recorded.items():
         declared = METRICS.all.get(name)
@@ -56,10 +61,8 @@ def _candidates(measurement: Measurement) -> Iterator[Metric]:
 
 
 def _observe(metric: Metric, measurement: Measurement) -> Observed | None:
-    launches = measurement.launches
+    launches = launches_with(metric, measurement)
     values = [metric.read(launch) if metric.read else None for launch in launches]
-    if metric.read_watch and measurement.watches:
-        values = list(map(metric.read_watch, measurement.watches))
     if metric.kind != "rate":
         known = [value for value in values if value is not None]
         return Observed(metric, metric.combine(known), known) if known else None

@@ -1,6 +1,10 @@
 """Bringing what an earlier release stored up to the current format."""
 
+import re
+from contextlib import suppress
 from typing import Any
+
+from pytest_hwbench.records.methods import FORMAT_2
 
 # Format 1 had these figures, and gated the first three. They never change, whatever is declared.
 _FORMAT_1_METRICS = {
@@ -11,13 +15,67 @@ _FORMAT_1_METRICS = {
 }
 
 
+_OBSERVATIONS = (
+    *(["measurement"], ["count"]),
+    *(["comparison", "reference"], ["comparison", "reference_count"]),
+    *(["simulation", "candidate"], ["simulation", "reference"]),
+)
+"""The ways from a baseline, or from a case, to each observation that it may hold."""
+
+
 def migrated(content: Any) -> Any:
     """Add what an older file lacks, and keep all that it has. Damage is left for the schema."""
-    if not isinstance(content, dict) or content.get("format") != 1:
+    if not isinstance(content, dict) or content.get("format") not in (1, 2):
         return content
     if not isinstance(cases := content.get("cases"), list):
-        return content  # A baseline holds raw launches, from which every metric is worked out.
-    return content | {"cases": [_with_metrics(x) if isinstance(x, dict) else x for x in cases]}
+        return _with_observations(content)
+    if content["format"] == 1:
+        cases = [_with_metrics(x) if isinstance(x, dict) else x for x in cases]
+    return content | {"cases": [_with_source(_with_observations(case)) for case in cases]}
+
+
+def _with_observations(holder: Any) -> Any:
+    for way in _OBSERVATIONS:
+        holder = _updated(holder, way)
+    return holder
+
+
+def _updated(holder: Any, way: list[str]) -> Any:
+    if not isinstance(holder, dict):
+        return holder
+    if not way:
+        return {"methods": FORMAT_2} | _with_watches_in_launches(holder)
+    return holder | {way[0]: _updated(holder[way[0]], way[1:])} if way[0] in holder else holder
+
+
+def _with_watches_in_launches(measurement: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 watched and sampled a job in launches of their own, which had no other figures."""
+    launches, watches = measurement.get("launches"), measurement.get("watches")
+    if not (isinstance(launches, list) and isinstance(watches, list)):
+        return measurement
+    launches = list(launches)
+    with suppress(KeyError, TypeError):
+        for index, old in enumerate(watches[: len(launches)]):
+            watch = old | {
+                "start_up_seconds": old["torch_seconds"] + old["set_up_seconds"],
+                "has_exited": old.get("ending_seconds") is not None,
+            }
+            stacks = None if index else measurement.get("job_profile")
+            launches[index] = {"watch": watch, "stacks": stacks} | launches[index]
+            if recompilations := old.get("recompilations"):
+                launches[index] |= {"recompilations": recompilations}
+    return measurement | {"launches": launches}
+
+
+def _with_source(case: Any) -> Any:
+    """Only words said what the other side was: `main (3f2a9c1)`, or an interpreter's path."""
+    comparison = _table(_table(case).get("comparison"))
+    against = comparison.get("against")
+    if comparison.get("method") == "stored" or not isinstance(against, str):
+        return case
+    ref = re.fullmatch(r"(.+) \([0-9a-f]{7}\)", against)
+    source = {"python": against} if against.startswith("/") else {"ref": ref[1] if ref else against}
+    return case | {"comparison": {"source": source} | comparison}
 
 
 def _with_metrics(case: dict[str, Any]) -> dict[str, Any]:

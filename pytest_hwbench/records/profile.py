@@ -1,4 +1,4 @@
-"""Where time and memory went, in launches that were not timed."""
+"""Where a launch's time and memory went."""
 
 from typing import Literal
 
@@ -51,6 +51,8 @@ class Stack(Record):
     within: Within | None = None
     background: bool = False
     """Whether it ran beside the main thread, as a data loader's worker does."""
+    grown_bytes: int = 0
+    """In such a worker, the memory that was gained there."""
 
 
 class LineProfile(Record):
@@ -104,7 +106,10 @@ class JobProfile(Record):
 
     start_up: list[Stack]
     steps: list[Stack]
-    """From the end of the start-up to the end of the job."""
+    """From the end of the start-up to the script's last line."""
+    ending: list[Stack] = Field(default_factory=list)
+    """Of Python's exit, and of any later process."""
+    step_count: NonNegativeInt = 0
     rank: NonNegativeInt = 0
     host: str
     others_wait_seconds: Amount = 0

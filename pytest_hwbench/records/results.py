@@ -28,12 +28,21 @@ TOP_METRICS = (
 """The metrics whose values are also fields of a case's result."""
 
 
+class Source(Record):
+    """What a paired run's other side was. It has a ref, an interpreter, or both."""
+
+    ref: str | None = None
+    """As it was typed. Its commit is in the reference."""
+    python: str | None = None
+
+
 class Comparison(Record):
     """How a case was compared, with what, and what came of it."""
 
     method: Method
     against: str
     """The other side, in words."""
+    source: Source | None = None
     judgement: Judgement
     reference: Measurement | None = None
     reference_count: Count | None = None
@@ -175,7 +184,7 @@ class Edit(Record):
 class Results(Record):
     """One run's cases, and what failed the run as a whole."""
 
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     created_at: AwareDatetime
     baseline_dir: str | None = None
     """The run's baseline folder, if it is inside the project: from the project's root."""

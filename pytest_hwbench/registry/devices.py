@@ -90,6 +90,8 @@ class Device:
     """Whether the thread that calls an operator also computes it, as on a CPU."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Set in every worker's environment."""
+    sets_variables: str | None = None
+    """A function that sets those which depend on the `Job`, and imports no torch."""
     precision_overrides: tuple[str, ...] = ()
     """Variables that would change a case's precision. A factory's workers don't get them."""
     visible_variable: str | None = None

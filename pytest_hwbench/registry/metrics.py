@@ -47,8 +47,8 @@ class Metric:
     """
     read: Callable[[Any], float | None] | None = None
     """From a `Launch` to its value or, for a rate, its total work. With None, it is recorded."""
-    read_watch: Callable[[Any], float | None] | None = None
-    """From a `Watch` to its value. Where nothing was watched, it has no threshold by default."""
+    of_job: bool = False
+    """Whether it is of a whole job. Where none was watched, it has no threshold by default."""
     combine: Callable[[Sequence[float]], float] = median
     """From the launches' values to the case's."""
     tasks: tuple[str, ...] | None = None
@@ -56,6 +56,9 @@ class Metric:
     noise: float = 0.03
     """The relative spread to expect of a time between launches, while there are only a few."""
     slack: float = 0.0
+    """A smaller change than this, in its own unit, never fails."""
+    share_of: str | None = None
+    """The metric that its threshold is a share of, if its own value is often near zero."""
     label: str | None = None
     """What messages call it, if not its name."""
 

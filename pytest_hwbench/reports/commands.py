@@ -3,7 +3,7 @@
 import shlex
 
 from pytest_hwbench.records.measurement import Key
-from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.records.results import CaseResult, Source
 from pytest_hwbench.verdict.work import argument_changes
 
 
@@ -28,9 +28,11 @@ def reproduce(case: CaseResult, *flags: str) -> str:
     comparison, good = case.comparison, _good_commit(case)
     if comparison and comparison.method == "stored":
         return alone(case, "--compare-baseline", *flags)
-    if comparison and "/" in comparison.against and not comparison.against.endswith(")"):
-        return alone(case, f"--compare-python={comparison.against}", *flags)
-    return alone(case, *([f"--compare-ref={good}"] if good else []), *flags)
+    source = (comparison.source if comparison else None) or Source(ref=good)
+    # The commit stays what it was, and a branch moves on.
+    other = [f"--compare-ref={good or source.ref}"] if source.ref else []
+    other += [f"--compare-python={source.python}"] if source.python else []
+    return alone(case, *other, *flags)
 
 
 def has_other_arguments(case: CaseResult) -> bool:

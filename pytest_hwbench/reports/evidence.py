@@ -6,9 +6,11 @@ from statistics import median
 
 from pytest_hwbench.records.counts import CardEstimate, Count
 from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult
-from pytest_hwbench.registry.metrics import PEAK_MEMORY
+from pytest_hwbench.registry.metrics import JOB_SECONDS, PEAK_MEMORY
 from pytest_hwbench.reports.wording import duration, number, plural
+from pytest_hwbench.units import quantity
 from pytest_hwbench.verdict.settling import drift
 
 _SHOWN_ADDRESSES = 3
@@ -55,11 +57,19 @@ def _estimate(estimate: CardEstimate, count: Count) -> str:
 def _watched(measurement: Measurement) -> str:
     watch = min(measurement.watches, key=lambda each: each.steps)
     counts = {"evaluation": watch.evaluations, "checkpoint": watch.checkpoints}
-    seen = [f"{watch.seconds:.3g} s", f"{watch.steps:,} steps"]
+    seconds = observed(measurement)[JOB_SECONDS].value
+    steps = watch.first_steps + len(watch.compared_step_seconds)
+    seen = [quantity("s", seconds), f"{steps:,} steps"]
     seen += [plural(count, noun) for noun, count in counts.items() if count]
     times = len(measurement.watches)
-    end = "the job had not ended" if watch.ending_seconds is None else "the script ran to its end"
-    end = "it then failed" if watch.error else end
+    if watch.error:
+        end = "it then failed"
+    elif watch.ending_seconds is None:
+        end = "the job had not ended"
+    elif not watch.compares_ending:
+        end = "its ending is left out, since the other side was not followed that far"
+    else:
+        end = "the job ran to its end" if watch.has_exited else "the job had not yet exited"
     return f"{', '.join(seen)}{f', {times} times' if times > 1 else ''}; {end}"
 
 
@@ -69,6 +79,8 @@ def observations(measurement: Measurement) -> Iterator[tuple[str, str]]:
         yield "quality", ", ".join(f"{k} {number(v)}" for k, v in measurement.metrics.items())
     if measurement.watches:
         yield "watched", _watched(measurement)
+    if (seen := measurement.precision_seen) not in (None, label := measurement.settings.precision):
+        yield "precision", f"it ran in {seen}, though its case is named {label}"
     yield from (("data", note) for note in measurement.notes)
     first = measurement.launches[0]
     if measurement.epochs and measurement.task == "train":
@@ -141,8 +153,10 @@ def cautions(measurement: Measurement) -> list[str]:
         f"a watch could not start: {measurement.watch_error}": measurement.watch_error,
         f"the profiled launch failed: {measurement.profile_error}": measurement.profile_error,
     }
-    uploads = [*measurement.held_back, *(x for each in measurement.watches for x in each.held_back)]
-    return [*(text for text, present in found.items() if present), *_held_back(uploads)]
+    return [
+        *(text for text, present in found.items() if present),
+        *_held_back(measurement.held_back),
+    ]
 
 
 def disturbances(measurement: Measurement) -> list[str]:

@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator
 
-from pytest_hwbench.diagnosis.timeline import without_one_offs
 from pytest_hwbench.records.judgement import Culprit, Policy
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.results import CaseResult, Comparison
+from pytest_hwbench.registry.metrics import THROUGHPUT
 from pytest_hwbench.reports import commands
 from pytest_hwbench.reports.evidence import cautions_of, disturbances, observations_of
 from pytest_hwbench.reports.wording import (
@@ -23,7 +23,6 @@ from pytest_hwbench.reports.wording import (
 from pytest_hwbench.values import MIN_LAUNCHES
 from pytest_hwbench.verdict import sharing
 from pytest_hwbench.verdict.judge import could_not_be_measured, fails, is_too_slow
-from pytest_hwbench.verdict.work import recounted
 
 _METHODS = {
     "stored": "against",
@@ -112,7 +111,8 @@ def _unwatched(measurement: Measurement) -> Iterator[tuple[str, str]]:
 
 
 def deserves_explaining(case: CaseResult) -> bool:
-    noted = bool(case.comparison and case.comparison.judgement.notes)
+    judgement = case.comparison.judgement if case.comparison else None
+    noted = bool(judgement and (judgement.notes or judgement.ungated))
     return noted or case.outcome in ("warned", "failed") or case.verdict in ("improved", "new")
 
 
@@ -123,16 +123,16 @@ def how_compared(case: CaseResult, comparison: Comparison) -> str:
         return f"work per step, counted over {plural(count.steps, 'step')}{card}{other}"
     assert case.measurement
     measurement, reference = case.measurement, comparison.reference
-    sides = [measurement]
-    if reference:
-        sides = [*without_one_offs(recounted(reference, measurement), measurement)[:2]]
-    in_tokens = all(side.tokens_per_second for side in sides)
-    rates = [(in_tokens and side.tokens_per_second) or side.samples_per_second for side in sides]
+    in_tokens = all(side.tokens_per_second for side in [measurement, reference or measurement])
+    name = "tokens_per_second" if in_tokens else THROUGHPUT
+    rates = [getattr(side, name) for side in filter(None, [reference, measurement])]
+    if reference and (judged := comparison.judgement.metrics.get(name)) and judged.reference:
+        rates[0] = judged.reference
     launches, method = len(measurement.launches), _METHODS[comparison.method]
-    shared = reference and comparison.method != "stored" and sharing.sides(reference, measurement)
-    if shared and (change := comparison.judgement.change):
-        rates[0] = rates[1] / (1 + change.estimate)
+    if reference and comparison.method != "stored" and sharing.sides(reference, measurement):
         method = f"and then {len(measurement.shared_launches)} sharing a core with"
+    elif measurement.confirmations:
+        method = f"and part of another, {method}"
     other = f" {method} {comparison.against}" if reference else ""
     unit = "tokens" if in_tokens else "samples"
     return f"{' -> '.join(map(number, rates))} {unit}/s, {plural(launches, 'launch')}{other}"
@@ -167,7 +167,12 @@ def next_steps(
     doubtful = case.verdict in ("machine-slower", "inconclusive")
     if doubtful and case.outcome == "failed" and fails(comparison.judgement, case.policy):
         yield "fails", _why_it_fails(case, case.policy)
+    if ungated := comparison.judgement.ungated:
+        names = "its metrics" if THROUGHPUT in ungated else ", ".join(ungated)
+        yield f"to gate {names} again", record_command
     match case.verdict:
+        case "inconclusive" if THROUGHPUT in ungated:
+            pass
         case "work-changed" if commands.has_other_arguments(case):
             yield "to keep a baseline for each", commands.as_variant(case)
             yield "to replace the baseline", record_command

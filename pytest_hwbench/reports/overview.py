@@ -120,11 +120,16 @@ def metric_rows(cases: Iterable[CaseResult]) -> list[dict[str, str | None]]:
             "value": quantity(metric.unit, metric.value),
             "before": None if metric.reference is None else quantity(metric.unit, metric.reference),
             "change": brief_change(metric.change) if metric.change else None,
-            "verdict": metric.verdict or ("not gated" if metric.reference is not None else None),
+            "verdict": _metric_verdict(metric),
         }
         for case in cases
         for name, metric in shown_metrics(case).items()
     ]
+
+
+def _metric_verdict(metric: MetricResult) -> str | None:
+    verdict = metric.verdict or ("not gated" if metric.reference is not None else None)
+    return f"{verdict}: {metric.remark}" if metric.remark else verdict
 
 
 def accept_command(case: CaseResult) -> str:

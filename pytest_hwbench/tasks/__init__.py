@@ -2,7 +2,7 @@
 
 from pytest_hwbench.case import Evaluation, Generation, Operation, Training
 from pytest_hwbench.registry.tasks import Task
-from pytest_hwbench.worker.protocol import Checks, Script
+from pytest_hwbench.worker.protocol import Checks
 
 TASKS = [
     Task(name="train", returns=Training, run=f"{__name__}.training:train"),
@@ -10,5 +10,4 @@ TASKS = [
     Task(name="operation", returns=Operation, run=f"{__name__}.operation:call_repeatedly"),
     Task(name="generate", returns=Generation, run=f"{__name__}.generation:generate"),
     Task(name="checks", returns=Checks, run=f"{__name__}.checks:run_checks"),
-    Task(name="script", returns=Script, run=f"{__name__}.script:run_script"),
 ]

@@ -13,8 +13,9 @@ from pytest_hwbench.case import Case, Evaluation
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.strategies.base import Outcome, autocast, prepare
 from pytest_hwbench.tasks.feed import Feed
-from pytest_hwbench.tasks.training import count_parameters, described, take_steps
+from pytest_hwbench.tasks.training import described, take_steps
 from pytest_hwbench.worker.backend import Backend
+from pytest_hwbench.worker.batches import count_parameters
 from pytest_hwbench.worker.clock import StepClock
 from pytest_hwbench.worker.protocol import Job
 

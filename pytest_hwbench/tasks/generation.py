@@ -11,9 +11,9 @@ from pytest_hwbench.case import Generation
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout
 from pytest_hwbench.precisions import NUMBER_FORMATS
-from pytest_hwbench.tasks.training import count_parameters, notes_of
+from pytest_hwbench.tasks.training import notes_of
 from pytest_hwbench.worker.backend import Backend
-from pytest_hwbench.worker.batches import endless, is_token_ids, shapes
+from pytest_hwbench.worker.batches import count_parameters, endless, is_token_ids, shapes
 from pytest_hwbench.worker.clock import Step, StepClock
 from pytest_hwbench.worker.protocol import Facts, Job
 

@@ -12,9 +12,8 @@ from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.layout import Layout
 from pytest_hwbench.precisions import NUMBER_FORMATS
-from pytest_hwbench.tasks.training import count_parameters
 from pytest_hwbench.worker.backend import Backend
-from pytest_hwbench.worker.batches import map_tensors, shapes
+from pytest_hwbench.worker.batches import count_parameters, map_tensors, shapes
 from pytest_hwbench.worker.clock import Step, StepClock
 from pytest_hwbench.worker.protocol import Job, StepSize
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from pytest_hwbench.case import Evaluation, Training
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.strategies.base import Outcome, prepare
 from pytest_hwbench.tasks.feed import Feed
 from pytest_hwbench.worker.backend import Backend
+from pytest_hwbench.worker.batches import count_parameters
 from pytest_hwbench.worker.clock import StepClock
 from pytest_hwbench.worker.protocol import Facts, Job, StepSize
 
@@ -34,15 +33,6 @@ def described(training: Training, evaluation: Evaluation | None = None) -> Facts
 def notes_of(built: object) -> list[str]:
     said = getattr(built, "notes", ())
     return [said] if isinstance(said, str) else list(map(str, said))
-
-
-def count_parameters(parameters: Any) -> StepSize:
-    # A lazy module's parameters have no size until its first forward pass.
-    sized = [p for p in parameters if not torch.nn.parameter.is_lazy(p)]
-    return StepSize(
-        parameters=sum(p.numel() for p in sized),
-        trainable_parameters=sum(p.numel() for p in sized if p.requires_grad),
-    )
 
 
 def take_steps(

@@ -1,6 +1,7 @@
 """Judging counted work. Counts are exact, so there is no interval, and they claim no speed."""
 
 from pytest_hwbench.diagnosis import sites
+from pytest_hwbench.records import methods
 from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.judgement import (
     Change,
@@ -12,12 +13,15 @@ from pytest_hwbench.records.judgement import (
 from pytest_hwbench.records.measurement import Key
 from pytest_hwbench.records.metrics import counted
 from pytest_hwbench.records.results import CaseResult, Comparison, metric_results
-from pytest_hwbench.registry.metrics import COUNTED, METRICS, PEAK_MEMORY
+from pytest_hwbench.registry.metrics import COUNTED, METRICS, PEAK_MEMORY, THROUGHPUT
 from pytest_hwbench.verdict import judge, work
 from pytest_hwbench.verdict.metrics import broken_limits
 
 
 def judge_counts(reference: Count, candidate: Count, policy: Policy) -> Judgement:
+    if methods.STEPS in methods.unlike(reference.methods, candidate.methods):
+        warning = "nothing was gated, since the baseline's release took something else for a step"
+        return Judgement(verdict="inconclusive", warnings=[warning], ungated=[THROUGHPUT, *COUNTED])
     if changes := work.declared_changes(reference, candidate):
         return Judgement(verdict="work-changed", findings=changes)
     old, new = reference.counts, candidate.counts

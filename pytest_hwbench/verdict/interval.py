@@ -19,6 +19,11 @@ FALSE_ALARM_RATE = 0.01 / 50
 _EFFECTIVE_LOOKS = {BOUND_ERROR_RATE: 10, FALSE_ALARM_RATE: 24}
 # A few launches say little of their own spread. A prior brings them to this many degrees.
 _MODERATED_FREEDOM = 6
+# An assumed noise counts for this many degrees of freedom against a smaller spread that is seen.
+_ASSUMED_WEIGHT = 2
+_ASSUMED_FREEDOM = 30
+# Whole jobs are launched a few times at most, and most cases end at the first look.
+_WHOLE_JOB_LOOKS = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Estimate:
     """Whether the launches' results decided how many were taken. If not, there is one look."""
     tests: int = 1
     """How many of a case's metrics share its rate of false alarms."""
+    is_assumed: bool = False
+    """Whether the variance rests on a noise that was assumed."""
     moderated: "Estimate | None" = None
     """The same mean, with the launches' spread pooled with a prior, as in a moderated t-test."""
 
@@ -53,6 +60,15 @@ class Estimate:
         pooled = fmean([plain.variance, prior], [freedom, _MODERATED_FREEDOM - freedom])
         return replace(plain, moderated=cls(plain.mean, pooled, _MODERATED_FREEDOM))
 
+    @classmethod
+    def assuming(cls, values: Sequence[float], noise: float) -> "Estimate":
+        """The mean of a few launches, or of one, each with about this deviation or more."""
+        count, trim = len(values), trim_count(len(values))
+        seen = variance(values) if count > 1 else 0
+        spread = max(seen, fmean([noise**2, seen], [_ASSUMED_WEIGHT, count - 1]))
+        mean = fmean(sorted(values)[trim : count - trim])
+        return cls(mean, spread / count, _ASSUMED_FREEDOM, is_assumed=True)
+
     def __sub__(self, other: "Estimate") -> "Estimate":
         """Welch's difference of independent estimates."""
         total = self.variance + other.variance
@@ -61,7 +77,8 @@ class Estimate:
         moderated = None
         if self.moderated or other.moderated:
             moderated = (self.moderated or self) - (other.moderated or other)
-        return Estimate(self.mean - other.mean, total, freedom, moderated=moderated)
+        mean = self.mean - other.mean
+        return Estimate(mean, total, freedom, is_assumed=self.is_assumed, moderated=moderated)
 
     def with_noise(
         self, deviation: float, *, sequential: bool = True, tests: int = 1
@@ -77,6 +94,7 @@ class Estimate:
 
     def margin(self, rate: float) -> float:
         looks = _EFFECTIVE_LOOKS[rate] if self.sequential else 1
+        looks = _WHOLE_JOB_LOOKS if self.is_assumed else looks
         rate /= self.tests if rate == FALSE_ALARM_RATE else 1
         sampling = stdtrit(self.degrees_of_freedom, rate / looks)
         # Shared noise is drawn once, but each look is another chance for it to tip the sum.

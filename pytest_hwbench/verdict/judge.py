@@ -1,16 +1,18 @@
 """From two measurements to a verdict, and from a verdict to a test's outcome."""
 
 from pytest_hwbench.diagnosis import causes as diagnosis
-from pytest_hwbench.diagnosis.timeline import without_one_offs
-from pytest_hwbench.records.judgement import Judgement, Method, Outcome, Policy, Verdict
+from pytest_hwbench.diagnosis.timeline import Timeline
+from pytest_hwbench.records import methods
+from pytest_hwbench.records.judgement import Judgement, Method, Outcome, Policy
 from pytest_hwbench.records.measurement import Key, Measurement, Observation
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult, Comparison
-from pytest_hwbench.registry.metrics import JOB_SECONDS
+from pytest_hwbench.registry.metrics import THROUGHPUT
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict import sharing, speed, training, work
-from pytest_hwbench.verdict.job import JOB_METRICS
-from pytest_hwbench.verdict.metrics import MetricComparison, broken_limits, worst
+from pytest_hwbench.verdict import sharing, speed, training, whole_jobs, work
+from pytest_hwbench.verdict.metrics import MetricComparison, before_of, broken_limits, worst
+from pytest_hwbench.verdict.sampling import fewest_launches
+from pytest_hwbench.verdict.training import Review
 
 _WARNED = ("machine-slower", "inconclusive", "no-baseline")
 
@@ -18,40 +20,88 @@ _WARNED = ("machine-slower", "inconclusive", "no-baseline")
 def judge(
     reference: Measurement, candidate: Measurement, method: Method, policy: Policy
 ) -> Judgement:
-    if changes := work.argument_changes(reference, candidate, method):
-        return Judgement(verdict="work-changed", findings=changes)
+    """Both sides must have been through `whole_jobs.aligned`, if they have whole jobs."""
     reference = work.recounted(reference, candidate)
-    if changes := work.work_changes(reference, candidate):
+    unlike = methods.unlike(reference.methods, candidate.methods)
+    same_steps = methods.STEPS not in unlike
+    changes = work.argument_changes(reference, candidate, method)
+    if same_steps and not changes:
+        changes = work.work_changes(reference, candidate)
+    if changes:
         return Judgement(verdict="work-changed", findings=changes)
-    launches = min(len(reference.launches), len(candidate.launches))
-    if launches < MIN_LAUNCHES:
-        lack = f"a verdict needs {MIN_LAUNCHES} launches per side, and one side has {launches}"
-        return Judgement(verdict="inconclusive", findings=[lack])
+    for side in (reference, candidate):
+        if len(side.launches) < fewest_launches(side):
+            lack = f"{MIN_LAUNCHES} launches per side, and one side has {len(side.launches)}"
+            return Judgement(verdict="inconclusive", findings=[f"a verdict needs {lack}"])
+    review = _review(reference, candidate, policy, unlike)
+    if same_steps and (longer := whole_jobs.step_count_change(reference, candidate)):
+        if len(candidate.watches) >= whole_jobs.CONFIRMING_LAUNCHES:
+            return Judgement(verdict="work-changed", findings=[longer])
+        review += Review([longer]).as_suspicion(whole_jobs.STEP_COUNT)
     shared = None if method == "stored" else sharing.sides(reference, candidate)
-    old, new, one_offs = without_one_offs(*(shared or (reference, candidate)))
-    metrics = MetricComparison(old, new, method, policy, shared=bool(shared))
+    metrics = MetricComparison(
+        *(shared or (reference, candidate)), method, policy, shared=bool(shared)
+    )
     if changes := metrics.redefinitions():
         return Judgement(verdict="work-changed", findings=changes)
+    return _by_metrics(reference, candidate, metrics, review)
+
+
+def _review(
+    reference: Measurement, candidate: Measurement, policy: Policy, unlike: set[str]
+) -> Review:
+    """All that is judged beside the metrics."""
+    same_losses = unlike.isdisjoint([methods.LOSS, methods.STEPS])
+    review = training.review(reference, candidate, same_losses=same_losses)
+    # A script may draw numbers that no seed reaches, and only several launches show how far.
+    if len(candidate.launches) < min(MIN_LAUNCHES, policy.launches or MIN_LAUNCHES):
+        review = review.as_suspicion(methods.LOSS)
+    if not same_losses:
+        review.notes.append("the loss is not gated, since the baseline's release recorded another")
+    if candidate.watch_error:
+        review.warnings.append("a watch of the job could not start")
+    timeline = Timeline.of(reference, candidate)
+    for step in whole_jobs.one_offs(reference, candidate):
+        if timeline and step in timeline.changed_pauses:
+            number = step + timeline.first_steps + 1
+            review.notes.append(
+                f"throughput leaves out step {number:,}, a one-off that the job's time has"
+            )
+    return review + whole_jobs.failures(reference, candidate)
+
+
+def _by_metrics(
+    reference: Measurement, candidate: Measurement, metrics: MetricComparison, review: Review
+) -> Judgement:
     judgement, policy = metrics.throughput(), metrics.policy
     verdict = judgement.verdict
     if verdict == "machine-slower" and _only_seems_too_slow(judgement, policy):
         verdict = "inconclusive"  # Sampling goes on until the interval decides the outcome.
     doubts = work.doubts(reference, candidate, policy.threshold, faster=verdict == "improved")
+    if THROUGHPUT in metrics.ungated:
+        doubts = [
+            "throughput is not gated, since the baseline's release measured it in another way"
+        ]
     if doubts and verdict == "improved":
         verdict = "unchanged"
-    judged, review = metrics.judge(judgement.model_copy(update={"verdict": verdict}))
-    judged = sharing.at_own_speed(judged, candidate) if shared else judged
-    review = training.review(reference, candidate) + review
-    if candidate.watch_error:
-        review.warnings.append("a watch of the job could not start")
-    for step in one_offs:
-        review.notes.append(f"throughput leaves out step {step}, a one-off that the job's time has")
+    judged, more = metrics.judge(judgement.model_copy(update={"verdict": verdict}))
+    review, own = review + more, observed(candidate)
+    for name in judged.keys() & own.keys():
+        before = before_of(own[name].metric, own[name].value, judged[name])
+        judged[name] = judged[name].model_copy(update={"reference": before})
+    verdict = worst(judged[THROUGHPUT].verdict or verdict, judged)
+    if review.faults:
+        verdict = "regressed"
+    elif review.unconfirmed and verdict != "regressed":
+        verdict = "inconclusive"
     return judgement.model_copy(
         update={
-            "verdict": "regressed" if review.faults else worst(verdict, judged),
+            "verdict": verdict,
             "metrics": judged,
             "findings": review.faults,
             "warnings": [*doubts, *review.warnings],
+            "unconfirmed": review.unconfirmed,
+            "ungated": metrics.ungated,
             "notes": [*judgement.notes, *review.notes],
         }
     )
@@ -60,6 +110,7 @@ def judge(
 def compare(
     reference: Measurement, candidate: Measurement, policy: Policy, method: Method, against: str
 ) -> Comparison:
+    reference, candidate = whole_jobs.aligned(reference, candidate)
     judgement = judge(reference, candidate, method, policy)
     policy = policy_for(candidate, policy)
     if wants_diagnosis(judgement, policy):
@@ -68,15 +119,14 @@ def compare(
     return Comparison(method=method, against=against, judgement=judgement, reference=reference)
 
 
+def as_compared(candidate: Measurement, comparison: Comparison | None) -> Measurement:
+    """The candidate with the figures that were judged, so that every report shows those."""
+    reference = comparison.reference if comparison else None
+    return whole_jobs.aligned(reference or candidate, candidate)[1]
+
+
 def policy_for(measurement: Measurement, policy: Policy) -> Policy:
     return policy.resolved(each.metric for each in observed(measurement).values())
-
-
-def verdict_of_launches(judgement: Judgement) -> Verdict:
-    """The verdict, without the doubts that only another watch of the job could settle."""
-    if judgement.verdict != "inconclusive" or JOB_SECONDS not in judgement.metrics:
-        return judgement.verdict
-    return worst("unchanged", {k: v for k, v in judgement.metrics.items() if k not in JOB_METRICS})
 
 
 def wants_diagnosis(judgement: Judgement, policy: Policy) -> bool:
@@ -91,6 +141,7 @@ def has_slower_steps(judgement: Judgement, policy: Policy) -> bool:
     slower = any(each.estimate <= -policy.threshold and each.high < 0 for each in changes)
     suspect = judgement.verdict == "inconclusive" and fails(judgement, policy)
     suspect = suspect and not could_not_be_measured(judgement, policy)
+    suspect = suspect or THROUGHPUT in judgement.unconfirmed
     return slower and (judgement.verdict == "regressed" or suspect)
 
 
@@ -167,6 +218,8 @@ def fails(judgement: Judgement, policy: Policy) -> bool:
         case "machine-slower":
             return policy.profile == "nightly" or is_too_slow(judgement, policy)
         case "inconclusive":
+            if THROUGHPUT in judgement.ungated:
+                return False  # An upgrade must not fail unchanged code.
             if judgement.change is None or policy.fail_inconclusive:
                 return True  # Without a change, nothing was compared.
             # Slower by the machine or by the code: the nightly profile fails either.
@@ -176,6 +229,7 @@ def fails(judgement: Judgement, policy: Policy) -> bool:
 
 
 def conclude(measurement: Measurement, comparison: Comparison | None, policy: Policy) -> CaseResult:
+    measurement = as_compared(measurement, comparison)
     policy = policy_for(measurement, policy)
     judgement = comparison.judgement if comparison else None
     broken = (

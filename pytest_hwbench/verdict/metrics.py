@@ -1,10 +1,12 @@
 """Judging each of a case's metrics, by what its declaration says of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pytest_hwbench import values
+from pytest_hwbench.records import methods
 from pytest_hwbench.records.judgement import (
     Change,
     Judgement,
@@ -14,15 +16,15 @@ from pytest_hwbench.records.judgement import (
     Verdict,
 )
 from pytest_hwbench.records.measurement import Launch, Measurement
-from pytest_hwbench.records.metrics import Observed, observed
-from pytest_hwbench.registry.metrics import FIRST_STEP, Metric
+from pytest_hwbench.records.metrics import Observed, launches_with, observed
+from pytest_hwbench.registry.metrics import FIRST_STEP, JOB_SECONDS, METRICS, THROUGHPUT, Metric
 from pytest_hwbench.units import quantity
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict import speed
+from pytest_hwbench.verdict import noise, speed
 from pytest_hwbench.verdict.interval import BOUND_ERROR_RATE, FALSE_ALARM_RATE, Estimate
-from pytest_hwbench.verdict.job import JOB_METRICS, TIMED_JOB_METRICS, JobComparison
 from pytest_hwbench.verdict.sampling import is_sequential
 from pytest_hwbench.verdict.training import Review, quality_change
+from pytest_hwbench.verdict.whole_jobs import CONFIRMING_LAUNCHES, is_confirmed
 
 _WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "machine-slower")
 
@@ -54,7 +56,7 @@ class Pair:
     @property
     def can_fail_by_chance(self) -> bool:
         tested = self.metric.kind in ("time", "amount") and self.threshold is not None
-        return tested and self.is_comparable and not self.is_exact
+        return tested and (self.metric.of_job or (self.is_comparable and not self.is_exact))
 
 
 class MetricComparison:
@@ -73,16 +75,21 @@ class MetricComparison:
         self._launch_noise = speed.SHARED_LAUNCH_NOISE if shared else speed.LAUNCH_NOISE
         self._server_noise = speed.SHARED_SERVER_NOISE if shared else speed.SERVER_NOISE
         self._sides = reference, candidate
-        self._watched = bool(reference.watches and candidate.watches)
+        self._on_cpu = candidate.key.hardware.is_cpu
         self._judge_speed = speed.judge_stored if method == "stored" else speed.judge_paired
         self._stored = method == "stored"
-        unwatched = (side.model_copy(update={"watches": []}) for side in self._sides)
-        self._old, new = map(observed, unwatched)
+        self._old, new = map(observed, self._sides)
         self.policy = policy.resolved(each.metric for each in new.values())
+        self._one_is_unwatched = bool(reference.watches) != bool(candidate.watches)
+        if self._one_is_unwatched:  # A warm start says nothing of a cold one.
+            new = {name: each for name, each in new.items() if not each.metric.of_job}
+        unlike = methods.unlike(reference.methods, candidate.methods)
+        self.ungated = [x for x in new if x in self._old and _is_unlike(new[x].metric, unlike)]
+        """The metrics that the two sides measured in different ways."""
         self._pairs = {
             name: Pair(self._old[name], each, self.policy.threshold_of(each.metric))
             for name, each in new.items()
-            if name in self._old and not (self._watched and name in JOB_METRICS)
+            if name in self._old and name not in self.ungated
         }
         self._added = [
             name
@@ -92,7 +99,6 @@ class MetricComparison:
             and self.policy.threshold_of(each.metric) is not None
         ]
         self._tests = 1 + sum(pair.can_fail_by_chance for pair in self._pairs.values())
-        self._tests += TIMED_JOB_METRICS * self._watched
 
     def redefinitions(self) -> list[str]:
         """Describe each metric whose two sides have different units or directions."""
@@ -105,40 +111,61 @@ class MetricComparison:
         ]
 
     def throughput(self) -> Judgement:
+        if THROUGHPUT in self.ungated:
+            return Judgement(verdict="inconclusive")
         timing = speed.Timing(
-            noise=self._launch_noise, tests=self._tests, server_noise=self._server_noise
+            noise=self._launch_noise,
+            tests=self._tests,
+            server_noise=self._server_noise,
+            assumed_noise=partial(noise.of_throughput, on_cpu=self._on_cpu),
         )
         return self._judge_speed(*self._sides, self.policy.threshold, self.policy.launches, timing)
 
     def judge(self, throughput: Judgement) -> tuple[dict[str, MetricJudgement], Review]:
         judged, review = {}, Review(list(self._lost()))
         for name, pair in self._pairs.items():
-            if pair.metric.kind == "rate":
-                found = self._rate(pair, throughput)
-            elif pair.metric.kind == "quality":
+            if pair.metric.kind == "quality":
                 found, more = self._quality(pair)
-                review += more
             else:
-                found = self._value(pair)
-                review += _described(pair, found)
+                is_rate = pair.metric.kind == "rate"
+                found = self._rate(pair, throughput) if is_rate else self._value(pair)
+                found, more = self._held_to_a_second_launch(pair, found)
+                more += Review() if is_rate else _described(pair, found)
             judged[name] = found.model_copy(update={"reference": pair.old.value})
+            review += more
+        for name in self.ungated:
+            remark = "the baseline's release measured it in another way"
+            judged[name] = MetricJudgement(reference=self._old[name].value, remark=remark)
         for name in self._added:
             judged[name] = MetricJudgement(verdict="no-baseline" if self._stored else "new")
             text = [f"{name} was not compared, since the other side lacks it"]
             review += Review(warnings=text) if self._stored else Review(notes=text)
-        if self._watched:
-            job = JobComparison(*self._sides, self.policy, stored=self._stored, tests=self._tests)
-            found_of_job, more = job.judge()
-            return judged | found_of_job, more + review
-        if self._sides[1].watches:
-            if judged[FIRST_STEP].verdict is None:  # A warm start says nothing of a cold one.
-                del judged[FIRST_STEP]
+        if self._one_is_unwatched and self._sides[1].watches:
             text = ["the job was not compared, since the other side did not watch it"]
             review += Review(notes=text)
         return judged, review
 
+    def _held_to_a_second_launch(
+        self, pair: Pair, found: MetricJudgement
+    ) -> tuple[MetricJudgement, Review]:
+        """One launch may pass a metric. Any other verdict needs a second that shows the same."""
+        name, change = pair.metric.name, found.change
+        if len(pair.new.launches) >= CONFIRMING_LAUNCHES or pair.threshold is None:
+            return found, Review()
+        is_sure = found.verdict == "regressed"
+        if is_sure and pair.metric.kind != "peak" and is_confirmed(name, *self._sides):
+            return found, Review()
+        if found.verdict == "improved" and pair.metric.kind != "rate":
+            return found, Review()  # Only throughput makes a case `improved`.
+        worse_by = change.estimate * (-1 if pair.metric.better == "higher" else 1) if change else 0
+        is_suspect = found.verdict == "inconclusive" and worse_by >= pair.threshold
+        if not (is_suspect or found.verdict in ("regressed", "improved", "machine-slower")):
+            return found, Review()
+        held = found.model_copy(update={"verdict": "inconclusive", "is_sure": is_sure})
+        return held, Review(unconfirmed=[name])
+
     def _lost(self) -> Iterator[str]:
-        for name in self._sides[0].recorded.keys() - self._pairs.keys():
+        for name in self._sides[0].recorded.keys() - self._pairs.keys() - set(self.ungated):
             if name in self._old and self.policy.threshold_of(self._old[name].metric) is not None:
                 yield f"{name} is no longer recorded"
 
@@ -171,12 +198,16 @@ class MetricComparison:
         return MetricJudgement(verdict=verdict, change=found.change), review
 
     def _value(self, pair: Pair) -> MetricJudgement:
-        if pair.metric.kind == "peak":
-            return _peak(pair)
-        if not pair.is_comparable:
-            return MetricJudgement()
+        metric = pair.metric
+        if metric.kind == "peak":
+            return _peak(pair, self._old.get(metric.share_of or metric.name, pair.old).value)
         sides = zip((pair.old, pair.new), self._sides, strict=True)
-        complete = all(len(each.launches) == len(side.launches) for each, side in sides)
+        complete = all(len(x.launches) == len(launches_with(metric, side)) for x, side in sides)
+        if metric.of_job and complete and pair.is_positive and self._has_assumed_noise(metric):
+            return self._time(pair)
+        if not pair.is_comparable:  # If every launch has it, more of them will settle it.
+            is_open = complete and pair.threshold is not None
+            return MetricJudgement(verdict="inconclusive" if is_open else None)
         if not (
             pair.metric.kind == "time" and pair.metric.better and complete and pair.is_positive
         ):
@@ -184,6 +215,14 @@ class MetricComparison:
         found = self._time(pair)
         # A time that is equal in every launch is exact, but the machine can still excuse it.
         return self._amount(pair) if pair.is_exact and found.verdict != "machine-slower" else found
+
+    def _assumed_noise(self, metric: Metric) -> Callable[[Launch], float | None]:
+        if metric.name == JOB_SECONDS:
+            return partial(noise.of_job, on_cpu=self._on_cpu)
+        return noise.of_start_up if metric.name == FIRST_STEP else lambda launch: None
+
+    def _has_assumed_noise(self, metric: Metric) -> bool:
+        return all(self._assumed_noise(metric)(launches_with(metric, x)[0]) for x in self._sides)
 
     def _time(self, pair: Pair) -> MetricJudgement:
         metric, sign = pair.metric, 1 if pair.metric.better == "higher" else -1
@@ -195,10 +234,15 @@ class MetricComparison:
             return change if change is None or sign > 0 else speed.as_time(change)
 
         # A time that grows by 25% is a speed that falls by 20%.
-        threshold = pair.threshold or 0
+        threshold = max(pair.threshold or 0, metric.slack / pair.old.value)
         threshold = threshold if sign > 0 else threshold / (1 + threshold)
-        timing = speed.Timing(log_speed, metric.noise, self._tests, self._server_noise)
-        found = self._judge_speed(*self._sides, threshold, self.policy.launches, timing)
+        timing = speed.Timing(
+            log_speed, metric.noise, self._tests, self._server_noise, self._assumed_noise(metric)
+        )
+        old, new = (
+            x.model_copy(update={"launches": launches_with(metric, x)}) for x in self._sides
+        )
+        found = self._judge_speed(old, new, threshold, self.policy.launches, timing)
         verdict = found.verdict
         # It may not follow the probes, as a wait does not. So they excuse, and never accuse.
         if found.change and verdict in _WORST_FIRST and found.change.estimate > -threshold:
@@ -210,6 +254,7 @@ class MetricComparison:
             verdict=None if pair.threshold is None else verdict,
             change=of_value(found.change),
             adjusted_change=of_value(found.adjusted_change),
+            remark=_why_it_passes(pair, metric.slack) if verdict == "unchanged" else None,
         )
 
     def _amount(self, pair: Pair) -> MetricJudgement:
@@ -235,8 +280,22 @@ class MetricComparison:
         return MetricJudgement(verdict=verdict, change=change)
 
 
-def _peak(pair: Pair) -> MetricJudgement:
-    """The interval spans the launches' extremes."""
+def _is_unlike(metric: Metric, unlike: set[str]) -> bool:
+    if methods.STEPS in unlike:  # Each side then went another distance through the job.
+        return True
+    return metric.name in unlike or (metric.kind in ("rate", "time") and methods.PAUSES in unlike)
+
+
+def _why_it_passes(pair: Pair, floor: float) -> str | None:
+    """Of a metric that grew by more than its threshold, and by less than its floor."""
+    growth = pair.new.value - pair.old.value
+    if pair.threshold is None or not pair.threshold * abs(pair.old.value) < growth < floor:
+        return None
+    return f"it grew by less than {quantity(pair.metric.unit, floor)}"
+
+
+def _peak(pair: Pair, whole: float) -> MetricJudgement:
+    """The interval spans the launches' extremes. The threshold is a share of the `whole`."""
     old, new = pair.old, pair.new
     gaps = (
         new.value - old.value,
@@ -248,9 +307,10 @@ def _peak(pair: Pair) -> MetricJudgement:
     if pair.threshold is None:
         return MetricJudgement(change=change)
     verdict: Verdict = "unchanged"
-    if abs(gaps[0]) >= max(pair.threshold * abs(old.value), pair.metric.slack) and low * high > 0:
+    floor = max(pair.threshold * abs(whole), pair.metric.slack)
+    if abs(gaps[0]) >= floor and low * high > 0:
         verdict = "improved" if (estimate > 0) == (pair.metric.better == "higher") else "regressed"
-    return MetricJudgement(verdict=verdict, change=change)
+    return MetricJudgement(verdict=verdict, change=change, remark=_why_it_passes(pair, floor))
 
 
 def _described(pair: Pair, found: MetricJudgement) -> Review:
@@ -259,16 +319,25 @@ def _described(pair: Pair, found: MetricJudgement) -> Review:
         return Review(warnings=[f"{metric.name} was not compared: too few launches record it"])
     if pair.threshold is None or found.verdict not in _WORST_FIRST:
         return Review()
-    parts = [
-        f"{metric.label or metric.name} {quantity(metric.unit, pair.old.value, pair.new.value)}"
-    ]
+    before = before_of(metric, pair.new.value, found) or pair.old.value
+    parts = [f"{metric.label or metric.name} {quantity(metric.unit, before, pair.new.value)}"]
     if (change := found.change) and metric.kind != "peak":
         interval = "" if pair.is_exact else f" ({change.low:+.1%} to {change.high:+.1%})"
         parts.append(f"{change.estimate:+.1%}{interval}")
-    text = ", ".join([*parts, f"threshold {pair.threshold * 100:g}%"])
+    whole = f" of the {METRICS[metric.share_of].label}" if metric.share_of else ""
+    text = ", ".join([*parts, f"threshold {pair.threshold * 100:g}%{whole}"])
     if found.verdict == "regressed":
         return Review([text])
     return Review(warnings=[f"{text}: {found.verdict}"])
+
+
+def before_of(metric: Metric, value: float, found: MetricJudgement) -> float | None:
+    """The other side's speed or time, such that the two values show the stated change."""
+    change = found.change
+    is_estimate = change and change.low != change.high and change.estimate > -1
+    if metric.kind in ("rate", "time") and change and is_estimate and value > 0:
+        return float(f"{value / (1 + change.estimate):.12g}")
+    return found.reference
 
 
 def worst(throughput: Verdict, metrics: dict[str, MetricJudgement]) -> Verdict:

@@ -56,13 +56,19 @@ class Sampling:
         return launches >= _FEWEST_COMPARED and verdict != "inconclusive"
 
 
+def fewest_launches(measurement: Measurement) -> int:
+    """For a verdict. Short launches must show their own spread, and a whole job's is assumed."""
+    return 1 if measurement.launches[0].stretches else MIN_LAUNCHES
+
+
 def unfit_for_baseline(measurement: Measurement) -> str | None:
     """Why a measurement can't become a baseline, even without its disturbed launches."""
     if measurement.oversubscribed:
         return "it had more ranks than CPU cores"
     clean = sum(not launch.disturbances for launch in measurement.launches)
-    if clean >= MIN_LAUNCHES:
+    fewest = fewest_launches(measurement)
+    if clean >= fewest:
         return None
     found = {text for launch in measurement.launches for text in launch.disturbances}
     cause = f" undisturbed, and there are {clean}: the rest had {' and '.join(sorted(found))}"
-    return f"a baseline needs at least {MIN_LAUNCHES} launches{cause if found else ''}"
+    return f"a baseline needs at least {fewest} launch{'es' * (fewest > 1)}{cause if found else ''}"

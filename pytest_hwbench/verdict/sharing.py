@@ -4,11 +4,9 @@ They give the ratio of two sides far more exactly than turns do. Each side also 
 emptying the caches, so a case's own speed always comes from the launches that took turns.
 """
 
-from pytest_hwbench.records.judgement import MetricJudgement
 from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.values import MIN_LAUNCHES
-from pytest_hwbench.verdict.job import JOB_METRICS
 
 
 def suits(measurement: Measurement) -> bool:
@@ -25,18 +23,3 @@ def sides(reference: Measurement, candidate: Measurement) -> tuple[Measurement, 
         x.model_copy(update={"launches": x.shared_launches}) for x in (reference, candidate)
     )
     return old, new
-
-
-def at_own_speed(
-    judged: dict[str, MetricJudgement], candidate: Measurement
-) -> dict[str, MetricJudgement]:
-    """Give the other side's speeds and times on the scale of the candidate's own."""
-    own = observed(candidate)
-    return judged | {
-        name: each.model_copy(update={"reference": own[name].value / (1 + each.change.estimate)})
-        for name, each in judged.items()
-        if name in own.keys() - JOB_METRICS
-        and own[name].metric.kind in ("rate", "time")
-        and each.change
-        and each.change.estimate > -1
-    }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import stdev
 
 from pytest_hwbench.records.judgement import Change, Judgement, Verdict
-from pytest_hwbench.records.measurement import Environment, Launch, Measurement
+from pytest_hwbench.records.measurement import Environment, Launch, Measurement, typical
 from pytest_hwbench.verdict.interval import Estimate, step_noise
 from pytest_hwbench.verdict.sampling import is_sequential
 
@@ -17,6 +17,8 @@ SHARED_SERVER_NOISE = 0.002
 # What the probes fail to follow of a machine's drift: a constant, and a share of the drift.
 DRIFT_NOISE = 0.012
 PROBE_ERROR = 0.12
+# How far a CPU's speed is taken to have moved since a baseline that has no probes.
+_UNPROBED_DRIFT = 0.07
 # The luck that a launch's steps share, and so can't show. It is assumed only of a few launches.
 LAUNCH_NOISE = 0.03
 SHARED_LAUNCH_NOISE = 0.006
@@ -33,6 +35,12 @@ class Timing:
     noise: float = LAUNCH_NOISE
     tests: int = 1
     server_noise: float = SERVER_NOISE
+    assumed_noise: Callable[[Launch], float | None] = lambda launch: None
+    """Of a whole job's launch. With None, the launches' own spread is used."""
+
+    def assumed_of(self, launches: Sequence[Launch]) -> float | None:
+        each = [self.assumed_noise(launch) for launch in launches]
+        return None if None in each else math.hypot(*filter(None, each)) / math.sqrt(len(each))
 
 
 _THROUGHPUT = Timing()
@@ -69,12 +77,15 @@ def judge_paired(
     `launches` is their number, if that was fixed in advance.
     """
     pairs = list(zip(reference.launches, candidate.launches, strict=True))
+    ratios = [timing.speed(new) - timing.speed(old) for old, new in pairs]
+    if noise := timing.assumed_of([*reference.launches, *candidate.launches]):
+        ratio = Estimate.assuming(ratios, math.sqrt(2) * noise).with_noise(0, tests=timing.tests)
+        return Judgement(verdict=classify(ratio, threshold), change=ratio.change)
     steps = [list(map(operator.sub, _time_shares(new), _time_shares(old))) for old, new in pairs]
     # Launches that took turns share their probes. Between whole launches, the machine moves.
     moves = [machine_speed(new.probes) - machine_speed(old.probes) for old, new in pairs]
     prior = _prior_deviation(timing, steps, math.hypot(*moves) / math.sqrt(len(moves)))
-    ratio = Estimate.of([timing.speed(new) - timing.speed(old) for old, new in pairs], prior)
-    ratio = ratio.with_noise(
+    ratio = Estimate.of(ratios, prior).with_noise(
         timing.server_noise, sequential=is_sequential(len(pairs), launches), tests=timing.tests
     )
     return Judgement(verdict=classify(ratio, threshold), change=ratio.change)
@@ -95,6 +106,8 @@ def judge_stored(
 
     def speed(side: list[Launch], net_of: Sequence[str] = ()) -> Estimate:
         speeds = [timing.speed(x) - machine_speed(x.probes, net_of, share) for x in side]
+        if noise := timing.assumed_of(side):
+            return Estimate.assuming(speeds, noise)
         machine = 0.0 if net_of else stdev(machine_speed(x.probes) for x in side)
         return Estimate.of(
             speeds, _prior_deviation(timing, [_time_shares(x) for x in side], machine)
@@ -105,7 +118,11 @@ def judge_stored(
     )
     probes = [name for name in PROBE_WEIGHTS if name in old[0].probes and name in new[0].probes]
     if not probes:
-        return Judgement(verdict=classify(raw, threshold), change=raw.change)
+        notes = []
+        if old[0].stretches and candidate.key.hardware.is_cpu:  # It is from a paired run.
+            raw = raw.with_noise(_UNPROBED_DRIFT, tests=timing.tests)
+            notes = ["the baseline has no probes to show the machine's drift: use --save-baseline"]
+        return Judgement(verdict=classify(raw, threshold), change=raw.change, notes=notes)
 
     code = speed(new, probes) - speed(old, probes)
     drift = raw.mean - code.mean
@@ -201,5 +218,5 @@ def probe_weights(names: Sequence[str], host_share: float | None) -> dict[str, f
 
 
 def _probe_change(old: list[Launch], new: list[Launch], name: str) -> float:
-    before, after = (Estimate.of([-math.log(x.probes[name]) for x in side]) for side in (old, new))
-    return math.expm1(after.mean - before.mean)
+    before, after = (typical([launch.probes[name] for launch in side]) for side in (old, new))
+    return before / after - 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 
 from pytest_hwbench.precisions import NUMBER_FORMATS
-from pytest_hwbench.records.measurement import Measurement, new_fallbacks
+from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.metrics import Observed
 
 _LOSS_WINDOWS = 4
@@ -24,17 +24,30 @@ class Review:
     """These fail the case."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unconfirmed: list[str] = field(default_factory=list)
+    """What would decide the case, if a further launch showed the same."""
 
     def __add__(self, other: "Review") -> "Review":
         return Review(
-            self.faults + other.faults, self.warnings + other.warnings, self.notes + other.notes
+            self.faults + other.faults,
+            self.warnings + other.warnings,
+            self.notes + other.notes,
+            self.unconfirmed + other.unconfirmed,
         )
 
+    def as_suspicion(self, subject: str) -> "Review":
+        """The same findings, from too few launches to fail a case."""
+        unconfirmed = [*self.unconfirmed, *([subject] if self.faults else [])]
+        return Review([], self.faults + self.warnings, self.notes, unconfirmed)
 
-def review(reference: Measurement, candidate: Measurement) -> Review:
+
+def review(reference: Measurement, candidate: Measurement, *, same_losses: bool = True) -> Review:
+    """`same_losses` is whether both sides' losses were recorded in the same way."""
+    if not same_losses:
+        return _skipping(reference, candidate)
     found = Review(list(filter(None, [lost_losses(reference, candidate)])))
     found += _skipping(reference, candidate)
-    if operators := new_fallbacks(reference, candidate):
+    if operators := sorted(candidate.fallbacks - reference.fallbacks):
         found += Review(warnings=[f"operators newly fall back to the CPU: {', '.join(operators)}"])
     return _learning(reference, candidate) + found
 
@@ -53,7 +66,7 @@ def _learning(reference: Measurement, candidate: Measurement) -> Review:
 def quality_change(before: Observed, now: Observed, candidate: Measurement) -> Review:
     """Judge one figure of an evaluation, which is allowed its rounding and its sampling error."""
     name, old, new, samples = now.metric.name, before.value, now.value, candidate.epoch_samples
-    tolerance = NUMBER_FORMATS[candidate.settings.precision].loss_tolerance
+    tolerance = _loss_tolerance(candidate)
     direction = {"higher": 1, "lower": -1, None: 0}[now.metric.better]
     worse_by = direction * (old - new) if direction else abs(old - new)
     rounding, sampling = tolerance * abs(old), 0.0
@@ -95,6 +108,12 @@ def _skipping(reference: Measurement, candidate: Measurement) -> Review:
     return Review(warnings=[text] if new > _SKIPS_THAT_WARN else [])
 
 
+def _loss_tolerance(candidate: Measurement) -> float:
+    """A script may compute in fewer bits than its case's label says."""
+    names = {candidate.settings.precision, candidate.precision_seen}
+    return max(each.loss_tolerance for name, each in NUMBER_FORMATS.items() if name in names)
+
+
 def loss_departure(reference: Measurement, candidate: Measurement) -> str | None:
     """Describe where the loss leaves the reference's curve by more than noise explains.
 
@@ -112,9 +131,7 @@ def loss_departure(reference: Measurement, candidate: Measurement) -> str | None
         old_means = [fmean(losses[start:end]) for losses in curves]
         old = median(old_means)
         new = median(fmean(launch.losses[start:end]) for launch in candidate.launches)
-        rounding = NUMBER_FORMATS[candidate.settings.precision].loss_tolerance * max(
-            abs(old), scale / 2
-        )
+        rounding = _loss_tolerance(candidate) * max(abs(old), scale / 2)
         order = _LOSS_DEVIATIONS * _roughness(curve) * math.sqrt(2 / (end - start))
         allowed = rounding + order + max(old_means) - min(old_means)
         if abs(new - old) > allowed:

@@ -56,6 +56,8 @@ def declared_changes(
         return f"{value:,.15g}" if isinstance(value, int | float) else str(value)
 
     old, new = work_sizes(reference.work), work_sizes(candidate.work)
+    if not (reference.work.input_shapes and candidate.work.input_shapes):
+        del old["input_shapes"]  # Nothing was seen inside one side's batch.
     return [
         f"{name.replace('_', ' ')} {show(reference, name)} -> {show(candidate, name)}"
         for name in old

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.worker.batches import map_tensors
 
 
@@ -26,6 +27,9 @@ class Backend(ABC):
     """Whether torch's profiler sees the device's kernels."""
     settings: tuple[str, ...] = ()
     """The variables that it reads, which are recorded even when they are unset."""
+    ran_in: str | None = None
+    has_convolutions = True
+    """What a command's step was seen to do."""
     now: Callable[[], float] = time.perf_counter
     """The clock that `mark` reads."""
     _last_mark: list[float] | None = None
@@ -38,12 +42,21 @@ class Backend(ABC):
     def peak_memory_bytes(self) -> int | None:
         """Return None if the device does not report it."""
 
-    def memory_bytes(self) -> int:
-        """What is in use now, on the host and on the device together."""
-        return status_bytes("VmRSS")
+    def device_memory_bytes(self) -> int:
+        """What is in use now, apart from the host's memory."""
+        return 0
 
     def attach(self) -> None:  # noqa: B027
         """Make the device the current one."""
+
+    def attach_to(self, devices: Collection[torch.device]) -> None:
+        """Take the device on which a command's rank has its parameters."""
+        fitting = sorted((each for each in devices if each.type == self.device.type), key=str)
+        if not fitting:
+            kinds = ", ".join(sorted({each.type for each in devices}))
+            raise HwbenchError(f"the script trains on {kinds}, not on {self.device.type}")
+        self.device = fitting[0]
+        self.attach()
 
     def join_group(self, store_url: str, rank: int, world_size: int) -> None:
         torch.distributed.init_process_group(

@@ -1,4 +1,4 @@
-"""Reading a user's batches, whatever their structure."""
+"""Reading a user's batches, whatever their structure, and the size of the model that takes them."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.worker.protocol import StepSize
 
 
 def endless(batches: Iterable[Any]) -> Iterator[Any]:
@@ -52,7 +53,15 @@ def named_tensors(batch: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
 
 
 def shapes(batch: Any) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in named_tensors(batch)}
+    return {name: list(tensor.shape) for name, tensor in named_tensors(_opened(batch))}
+
+
+def _opened(batch: Any) -> Any:
+    """A batch of the user's own class, as its attributes."""
+    if isinstance(batch, torch.Tensor | Mapping | list | tuple):
+        return batch
+    names = [*getattr(batch, "__dict__", ()), *getattr(batch, "__slots__", ())]
+    return {name: getattr(batch, name, None) for name in names}
 
 
 def count_samples(batch: Any, declared: int) -> int:
@@ -61,7 +70,7 @@ def count_samples(batch: Any, declared: int) -> int:
     lead = next(iter(batch.values()), None) if type(batch) is dict else None
     if type(lead) is torch.Tensor and lead.shape[:1] == (declared,):
         return declared
-    lengths = [tensor.shape[0] for _, tensor in named_tensors(batch) if tensor.ndim]
+    lengths = [tensor.shape[0] for _, tensor in named_tensors(_opened(batch)) if tensor.ndim]
     return lengths[0] if lengths and declared not in lengths else declared
 
 
@@ -80,3 +89,12 @@ def count_tokens(batch: Any) -> int | None:
     if isinstance(mask, torch.Tensor) and mask.ndim == 2:
         return int(mask.count_nonzero()) if mask.is_cpu else None
     return ids.numel() if isinstance(ids, torch.Tensor) else None
+
+
+def count_parameters(parameters: Any) -> StepSize:
+    # A lazy module's parameters have no size until its first forward pass.
+    sized = [p for p in parameters if not torch.nn.parameter.is_lazy(p)]
+    return StepSize(
+        parameters=sum(p.numel() for p in sized),
+        trainable_parameters=sum(p.numel() for p in sized if p.requires_grad),
+    )

@@ -19,8 +19,6 @@ All but `path` also holds in each Python that the module starts, through startup
 
 import json
 import os
-import runpy
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache, wraps
@@ -33,7 +31,7 @@ from typing import Any
 
 _VARIABLE = "HWBENCH_IMPORTS"
 _STARTUP = Path(__file__).with_name("startup")
-_WORKSPACE = "hwbench_workspace"
+_PRIVATE = "hwbench_private"
 
 
 def is_installed(path: str | Path) -> bool:
@@ -121,43 +119,46 @@ def _holds_libraries(folder: str) -> bool:
     return os.sep in folder and is_installed(Path(folder).resolve())
 
 
-def _workspace(module: str) -> Any:
-    """A module of the package `private`, which lies beside this file."""
-    if _WORKSPACE not in sys.modules:
-        init = Path(__file__).with_name("private") / "__init__.py"
-        spec = spec_from_file_location(_WORKSPACE, init)
+def _private(module: str) -> Any:
+    """A module of the package `private` that lies beside this file."""
+    if _PRIVATE not in sys.modules:
+        spec = spec_from_file_location(
+            _PRIVATE, Path(__file__).with_name("private") / "__init__.py"
+        )
         assert spec
-        sys.modules[_WORKSPACE] = module_from_spec(spec)
-    return import_module(f"{_WORKSPACE}.{module}")
+        sys.modules[_PRIVATE] = module_from_spec(spec)
+    return import_module(f"{_PRIVATE}.{module}")
 
 
 def _hand_down(imports: dict[str, Any]) -> None:
     """Have every Python that this process starts import as it does, whatever its environment."""
 
-    def variables(environ: Mapping[str, str]) -> dict[str, str]:
+    def with_ours(environ: Mapping[str, str]) -> dict[str, str]:
+        ours = {name: value for name, value in os.environ.items() if name.startswith("HWBENCH_")}
         given = os.fspath(environ.get("PYTHONPATH", ""))
         entries = given.split(os.pathsep) if given else []
-        kept = [entry for entry in entries if Path(entry).parts[-3:] != _STARTUP.parts[-3:]]
+        kept = [entry for entry in entries if not entry.endswith("/worker/startup")]
         return {
-            **{
-                name: x
-                for name, x in os.environ.items()
-                if name.startswith("HWBENCH_") and name not in environ
-            },
+            **ours,
+            **environ,
             _VARIABLE: json.dumps(imports),
+            "HWBENCH_STARTUP": str(_STARTUP),
             "PYTHONPATH": os.pathsep.join([str(_STARTUP), *kept]),
         }
 
-    os.environ.update(variables(os.environ))
-    start = subprocess.Popen.__init__
+    def wrap(subprocess: Any) -> None:
+        start = subprocess.Popen.__init__
 
-    @wraps(start)
-    def start_with_imports(*arguments: Any, **keywords: Any) -> None:
-        if (environ := keywords.get("env")) is not None:
-            keywords["env"] = {**environ, **variables(environ)}
-        start(*arguments, **keywords)
+        @wraps(start)
+        def start_with_imports(*arguments: Any, **keywords: Any) -> None:
+            if keywords.get("env") is not None:
+                keywords["env"] = with_ours(keywords["env"])
+            start(*arguments, **keywords)
 
-    subprocess.Popen.__init__ = start_with_imports  # type: ignore[method-assign]
+        subprocess.Popen.__init__ = start_with_imports
+
+    os.environ.update(with_ours(os.environ))
+    _private("imports").when_imported("subprocess", wrap)
 
 
 def _redirect(imports: dict[str, Any]) -> None:
@@ -167,24 +168,32 @@ def _redirect(imports: dict[str, Any]) -> None:
         counterparts = [(finder.counterpart(entry), entry) for entry in sys.path]
         sys.path[:] = [str(new) if new and new.exists() else old for new, old in counterparts]
         sys.meta_path.insert(0, finder)
-    sys.meta_path.insert(0, FolderFinder(imports["pinned"]))
     sys.meta_path.append(FolderFinder(imports["borrowed"]))
     if imports["entry"]:
-        _workspace("inside").adapt(imports["entry"])
+        _private("inside").adapt(imports["entry"])
     _hand_down(imports)
+    sys.meta_path.insert(0, FolderFinder(imports["pinned"]))
 
 
 def inherit() -> None:
-    """Import as the side's process that started this one does."""
-    if _VARIABLE in os.environ and not any(word.endswith("/worker/boot.py") for word in sys.argv):
-        _redirect(json.loads(os.environ[_VARIABLE]))
+    """In a Python that a side has started: import as that side does, and attach to its launch."""
+    if _VARIABLE not in os.environ or any(word.endswith("/worker/boot.py") for word in sys.argv):
+        return
+    imports = json.loads(os.environ[_VARIABLE])
+    _redirect(imports)
+    if "HWBENCH_LAUNCH" in os.environ:
+        import_module("pytest_hwbench.worker.command.attach").attach()
+    elif "HWBENCH_SAMPLES" in os.environ:
+        import_module("pytest_hwbench.worker.sampler").start_if_inherited()
 
 
 def main() -> None:
+    import runpy
+
     imports = json.loads(sys.argv[1])
     path = imports.pop("path")
     if imports["entry"]:
-        _workspace("view").Entry.from_fields(imports["entry"]).enter()
+        _private("view").Entry.from_fields(imports["entry"]).enter()
     _redirect(imports)
     sys.path[:0] = path
     del sys.argv[:2]

@@ -1,24 +1,22 @@
 """The step clock: every timed loop tells it about each optimizer step."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
 from itertools import pairwise, starmap
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch._dynamo.callback import on_compile_end, on_compile_start
 
 from pytest_hwbench.recording import take_recorded
+from pytest_hwbench.worker import sampler
 from pytest_hwbench.worker.added_work import added_work
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.counting.counter import WorkCounter
 from pytest_hwbench.worker.model_inputs import ModelInputs
 from pytest_hwbench.worker.own_time import LoneThread, OwnClock
-from pytest_hwbench.worker.preload import torch_import_seconds
-from pytest_hwbench.worker.private import uploads
 from pytest_hwbench.worker.profiler import Profiler
 from pytest_hwbench.worker.protocol import (
     Alive,
@@ -28,12 +26,10 @@ from pytest_hwbench.worker.protocol import (
     Job,
     Order,
     Ready,
-    StartUp,
     StepSize,
     Turn,
 )
 from pytest_hwbench.worker.recompilations import Recompilations
-from pytest_hwbench.worker.sampler import Sampler
 from pytest_hwbench.worker.stack import describe_stack, describe_variables
 
 _TUNING_STEPS = 2
@@ -59,28 +55,26 @@ class StepClock:
     """Runs a loop in the turns that the host asks for, with one device sync per turn."""
 
     def __init__(
-        self, job: Job, backend: Backend, channel: Channel, began: float | None = None
+        self, job: Job, backend: Backend, channel: Channel, counter: WorkCounter | None = None
     ) -> None:
-        """`began` is when the rank started, by `time.perf_counter`."""
+        self.channel = channel
         self.profiler: Profiler | None = None
         self.task = "train"
         """The name that the measurement gives to its task."""
         self.ignores: list[Literal["scale", "data"]] = []
+        self.rank, self.world_size = job.case.rank, job.case.world_size
         self.inputs = ModelInputs()
-        self._began = began or time.perf_counter()
-        self._watched = job.watched
-        self._checkpoints = 0
-        if job.watched:
-            self._count_checkpoints()
-        self._sampler = Sampler.for_rank() if job.sampled else None
+        self.is_released = False
+        """Whether the job runs on by itself, and no more of its steps are timed."""
+        self._checkpoints: set[int] = set()
+        """The steps after which something was saved."""
+        self._began = self._cpu_at_start = 0.0
         self._set_up_steps = 0
         self._recompilations = Recompilations(
             lambda: self._set_up_steps + self._taken + len(self._steps) + 1
         )
-        self._case = job.case
         self._backend = backend
-        self._channel = channel
-        self.counter = WorkCounter(job, backend) if job.counted else None
+        self.counter = counter or (WorkCounter(job, backend) if job.counted else None)
         self._job = job
         self._counting = False
         self._lone_thread = LoneThread()
@@ -97,12 +91,19 @@ class StepClock:
         self._end_watch: Callable[[], float | None] | None = None
         on_compile_start(lambda _: channel.send(Compiling(active=True)))
         on_compile_end(lambda _: channel.send(Compiling(active=False)))
-        if self._sampler:
-            self._sampler.start()
 
-    def keep_alive(self) -> None:
-        """Restart the wait for set-up, after an untimed step."""
-        self._channel.send(Alive())
+    def keep_alive(self, steps: int = 0) -> None:
+        """Restart the wait for set-up, which has taken some `steps`."""
+        self.channel.send(Alive(steps=steps))
+
+    def note_checkpoint(self) -> None:
+        """A checkpoint is often several files, so all that is saved between two steps is one."""
+        self._checkpoints.add(self._taken + len(self._steps))
+
+    def stop_watching_queue(self) -> None:
+        if self._end_watch:
+            self._end_watch()
+        self._end_watch = None
 
     def start(
         self, work: StepSize, facts: Facts | None = None, batches_in_flight: int = 0, steps: int = 0
@@ -110,7 +111,8 @@ class StepClock:
         """Report that set-up, which took some `steps`, is over, and wait for the first turn."""
         self._stop_sampling()
         self._set_up_steps = steps
-        seconds = time.perf_counter() - self._began
+        if self._job.whole:
+            self.inputs.follow(counts_samples=self.inputs.counts_samples)
         ready = Ready(
             work=work,
             facts=replace(facts or Facts(), task=self.task),
@@ -118,9 +120,12 @@ class StepClock:
             stack=describe_stack(self._backend),
             variables=describe_variables(),
             ignores=self.ignores,
-            start_up=StartUp(torch_seconds=torch_import_seconds(), seconds=seconds, steps=steps),
+            rank=self.rank,
+            world_size=self.world_size,
+            python=sys.prefix,
+            set_up_steps=steps,
         )
-        self._channel.send(ready)
+        self.channel.send(ready)
         self._await_turn()
 
     def tick(self, step: Step) -> None:
@@ -134,71 +139,66 @@ class StepClock:
         if self.inputs.watching:
             self.inputs.end_step()
         if len(self._steps) == self._wanted:
-            self._channel.send(self._account())
+            self.channel.send(self._account())
             if self._taken < _TUNING_STEPS <= self._taken + self._wanted:
                 self._backend.forget_autotuning()
             self._taken += self._wanted
-            if self._watched:
-                self.inputs.follow(True)
+            self._steps = []
             self._await_turn()
 
     def end_job(self) -> None:
-        """In a watched job, report that the work is over, and never return."""
-        if not (self._watched and self._wanted):
+        """Report the steps so far, since the script has come to its end."""
+        if self.is_released or not self._wanted:
             return
         if self.profiler:
             self.profiler.stop()
             self.profiler = None
-        self._marks.append(self._backend.mark())
         self.inputs.end_job()
-        turn = self._account()
-        turn.ending_seconds = turn.ends.pop() - (turn.ends[-1] if turn.ends else 0.0)
-        while True:
-            self._channel.send(turn)
-            self._next_steps()
-            turn = Turn(ending_seconds=turn.ending_seconds)
+        # On a device with no clock, the last mark would be moved to now.
+        self._backend.mark()
+        self.channel.send(replace(self._account(), is_last=True))
+        self._release()
 
-    def _count_checkpoints(self) -> None:
-        save = torch.save
-
-        @wraps(save)
-        def counted(*arguments: Any, **keywords: Any) -> None:
-            self._checkpoints += 1
-            save(*arguments, **keywords)
-
-        torch.save = counted
+    def _release(self) -> None:
+        self.is_released = True
+        self.inputs.stop()
+        if sampler.current:
+            sampler.current.resume()
 
     def _stop_sampling(self) -> None:
-        if self._sampler:
-            self._sampler.stop()
+        if sampler.current:
+            sampler.current.suspend()
 
     def _next_steps(self) -> Order:
-        while not (order := self._channel.next_turn()).steps:
-            if not order.report:
-                time.sleep(_IDLE_SECONDS)
-            stacks = self._sampler.take() if self._sampler and order.report else []
-            self._channel.send(Turn(stacks=stacks))
-        return order
+        while True:
+            order = self.channel.next_turn()
+            if order.steps or order.release:
+                return order
+            time.sleep(_IDLE_SECONDS)
+            self.channel.send(Turn())
 
     def _await_turn(self) -> None:
         order = self._next_steps()
+        if order.release:
+            self._release()
+            return
         self._wanted = order.steps
         self.inputs.watch(order.watch)
         if order.profile:
-            path = order.trace and f"{order.trace}.rank{self._case.rank}.json.gz"
+            path = order.trace and f"{order.trace}.rank{self.rank}.json.gz"
             # Compiled code would be compiled again under the mode that finds origins.
             origins = order.origins and not self._recompilations.any_compiled
             self.profiler = Profiler(self._backend, path, origins=origins)
-        if self._case.world_size > 1:
+        # A command's ranks may end a step apart, and one that waited for another would hang.
+        if self.world_size > 1 and not self._job.command:
             self._backend.barrier()
         self._backend.synchronize()
         self._backend.take_fallbacks()
         if self.profiler:
             self.profiler.begin()
         self._end_watch = self._backend.watch_queue() if order.watch_queue else None
-        self._steps = []
-        if self._sampler and order.sample:
-            self._sampler.start()
+        if sampler.current and order.sample:
+            sampler.current.resume()
         if order.count:
             self.counter = self.counter or WorkCounter(self._job, self._backend)
             self.counter.begin()
@@ -206,6 +206,7 @@ class StepClock:
         self._lone_thread = LoneThread()
         if order.shared:
             self._backend.now = OwnClock()
+        self._began, self._cpu_at_start = time.monotonic(), time.process_time()
         self._marks = [self._backend.mark()]
 
     def _account(self) -> Turn:
@@ -246,10 +247,10 @@ class StepClock:
             profile=profile,
             counts=counts,
             recompilations=self._recompilations.take(),
+            cpu_seconds=time.process_time() - self._cpu_at_start,
+            began=self._began,
         )
-        if self._job.held_back_folder:
-            turn.held_back = uploads.held_back(Path(self._job.held_back_folder))
-        if self._watched:
-            turn.memory_bytes, turn.evaluations = backend.memory_bytes(), self.inputs.evaluations
-            turn.checkpoints = self._checkpoints
+        if self._job.whole:
+            turn.device_memory_bytes = backend.device_memory_bytes()
+            turn.evaluations, turn.checkpoints = self.inputs.evaluations, len(self._checkpoints)
         return turn

@@ -1,16 +1,14 @@
-"""The root of one launch's process tree: it starts the ranks and reports the first to exit."""
+"""The root of a factory's launch: it starts the ranks and reports the first to exit."""
 
 import importlib
 import logging
 import multiprocessing
 import os
 import signal
-import socket
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from torch._C._distributed_c10d import TCPStore
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -37,7 +35,7 @@ def keep(job: Job, descriptors: list[int], start: Path) -> None:
     if job.view:
         job.view.enter(folder / ".view")
         importlib.invalidate_caches()
-    if job.watched or job.script_arguments is not None:
+    if job.whole:
         os.environ.update({name: str(folder / "compiled") for name in COMPILE_CACHES})
     traits = job.case.traits
     # Libraries take a GPU that they can see. So does torchrun's agent if NVML has lost a card,
@@ -50,9 +48,6 @@ def keep(job: Job, descriptors: list[int], start: Path) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if traits.port_variable:
             os.environ[traits.port_variable] = f"127.0.0.1:{free_port()}"
-    local_script = job.script_arguments is not None and job.rendezvous is None
-    distributed = job.rank_variables or job.case.world_size > 1
-    listener = socket.create_server(("127.0.0.1", 0)) if local_script and distributed else None
 
     def start_rank() -> None:
         os.close(own)
@@ -61,15 +56,12 @@ def keep(job: Job, descriptors: list[int], start: Path) -> None:
         logging.disable(logging.NOTSET)
         processes.die_with_parent()
         rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
-        for name in () if distributed else _LONE_RANK:
-            del os.environ[name]  # A script would take it for a distributed run.
         if share := len(job.host_cores) // job.case.local_world_size:
             os.sched_setaffinity(0, job.host_cores[local_rank * share :][:share])
-        _store = _serve_on_loopback(listener, rank) if listener else None
         url = "env://" if job.rendezvous else (folder / "process-group").as_uri()
         run_rank(job, rank, Channel(ranks[local_rank]), url)
 
-    if job.case.world_size == 1 or job.simulated:
+    if job.case.world_size == 1 or job.runs_alone:
         sizes = {"WORLD_SIZE": job.case.world_size, "LOCAL_WORLD_SIZE": job.case.local_world_size}
         os.environ.update(_LONE_RANK | {name: str(size) for name, size in sizes.items()})
         process = multiprocessing.get_context("fork").Process(target=start_rank)
@@ -89,18 +81,6 @@ def keep(job: Job, descriptors: list[int], start: Path) -> None:
             channel.send(Failed(message=f"the ranks did not meet: {error}", crowded=False))
     while True:  # Orphans stay in this tree until the pytest process ends it.
         signal.pause()
-
-
-def _serve_on_loopback(listener: socket.socket, rank: int) -> TCPStore | None:
-    """Host the store of a script's `env://`, which by itself would listen on every interface."""
-    host, port = listener.getsockname()
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    os.environ.setdefault("TORCHELASTIC_RESTART_COUNT", "0")
-    if rank:
-        return None
-    return TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
 
 
 def _torchrun_config(job: Job, folder: Path) -> LaunchConfig:

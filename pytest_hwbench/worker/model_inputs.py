@@ -34,7 +34,9 @@ class ModelInputs:
         self.shape: list[int] = []
         """In the first of those steps."""
         self.evaluations = 0
-        """The steps that trained the model, and also called it without gradients."""
+        """The steps in which the model was called without gradients."""
+        self.counts_samples = False
+        """Whether every call that trains is sized, for want of a DataLoader."""
         self._sizing = False
         self._following = False
         self._evaluated = False
@@ -46,10 +48,14 @@ class ModelInputs:
         self._call: Any = None
         on_compile_start(lambda _: self._stop_searching())  # Or the search would be compiled in.
 
-    def follow(self, wanted: bool) -> None:
+    def follow(self, *, counts_samples: bool = False) -> None:
         """Go on watching even in the steps that are not sized."""
-        self._following = wanted
+        self._following, self.counts_samples = True, counts_samples
         self.watch(self._sizing)
+
+    def stop(self) -> None:
+        self._following = False
+        self.watch(False)
 
     def watch(self, wanted: bool) -> None:
         """Start or stop sizing steps. Once stopped, nothing of this is left in a step's path."""
@@ -77,7 +83,7 @@ class ModelInputs:
     def end_step(self) -> None:
         # A script may evaluate between its steps, and that is not what it trains on.
         trained = [call for call in self._calls if call.with_gradients]
-        self.evaluations += bool(trained) and (self._evaluated or len(trained) < len(self._calls))
+        self.evaluations += self._evaluated
         self._evaluated = False
         if self._sizing and (calls := trained or self._calls):
             self.elements.append(sum(math.prod(call.shape) for call in calls))
@@ -88,7 +94,7 @@ class ModelInputs:
 
     def end_job(self) -> None:
         """Count an evaluation that follows the last step."""
-        self.evaluations += self._evaluated or any(not x.with_gradients for x in self._calls)
+        self.evaluations += self._evaluated
 
     def _search(self) -> None:
         if self._call:
@@ -119,12 +125,12 @@ class ModelInputs:
             call = self._own_slot or module._call_impl
 
             def recording(*arguments: Any, **keywords: Any) -> Any:
-                if torch.compiler.is_compiling():
-                    pass
-                elif self._sizing or torch.is_grad_enabled():
-                    self._record(arguments, keywords)
-                else:  # An evaluation may make very many calls, and must not be slowed.
-                    self._evaluated = True
+                if not torch.compiler.is_compiling():
+                    trains = torch.is_grad_enabled()
+                    self._evaluated |= not trains
+                    # Sizing takes some microseconds, which most steps are spared.
+                    if self._sizing or (trains and self.counts_samples):
+                        self._record(arguments, keywords)
                 return call(*arguments, **keywords)
 
             vars(module)[_SLOT] = recording

@@ -14,15 +14,9 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.profiler import record_function
 
 from pytest_hwbench.worker.batches import named_tensors
+from pytest_hwbench.worker.frames import outward, own_path, own_positions
 from pytest_hwbench.worker.protocol import LineUse, SourceLine
-from pytest_hwbench.worker.source_lines import (
-    ModuleNames,
-    line_at,
-    outward,
-    own_path,
-    own_positions,
-    source_line,
-)
+from pytest_hwbench.worker.source_lines import ModuleNames, line_at, source_line
 
 _LABEL = "hwbench::origin::"
 _BACKWARD = "autograd::engine::evaluate_function"
@@ -69,7 +63,7 @@ class Origins(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
-        position = None if self._over else next(own_positions(sys._getframe(1)), None)
+        position = None if self._over else next(iter(own_positions(sys._getframe(1))), None)
         if function is torch.Tensor.backward and not self._over:
             self._held = max(self._held, self._alive(), key=Counter.total)
         elif position:

@@ -7,10 +7,8 @@ in real training, and must not reach the probes.
 
 import ast
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -19,18 +17,8 @@ from pytest_hwbench.worker.boot import is_installed
 from pytest_hwbench.worker.protocol import Factory
 
 
-@cache
-def torch_import_seconds() -> float:
-    """The CPU time of starting Python and importing torch. A fork server asks first."""
-    import torch._dynamo  # noqa: F401 - Every optimizer imports it on first use.
-
-    return time.process_time()
-
-
 def preload(factory: Factory) -> None:
-    is_package = factory.file.endswith("/__main__.py") and not factory.module.endswith("__main__")
-    package = factory.module if is_package else factory.module.rpartition(".")[0]
-    _follow(factory.file, package, factory.name, set())
+    _follow(factory.file, factory.module.rpartition(".")[0], factory.name, set())
 
 
 def _follow(file: str, package: str, function: str | None, seen: set[str]) -> None:

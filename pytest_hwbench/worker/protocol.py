@@ -5,10 +5,10 @@ schema library, so these are plain dataclasses, and the host checks what it rece
 """
 
 import json
+import signal
 import socket
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.errors import HwbenchError
@@ -24,7 +24,14 @@ SIMULATED_GPUS = "HWBENCH_SIMULATED_GPUS"
 """The variable that is set in every process whose GPUs are simulated."""
 TORCH_ONLY = "--torch-only"
 """Tells a fork server to preload nothing else. One that needs this answers with it."""
-SAMPLE_SECONDS = 0.002
+STACK_SIGNAL = signal.Signals.SIGRTMAX
+"""It has a rank print its stack. A script may have its own use for SIGUSR1."""
+REFUSAL = "refusal"
+FAILURE = "failure"
+"""The files, in a command's launch folder, in which a process leaves the cause of its end."""
+JOB_FILE = "job.json"
+SOCKET = "socket"
+"""In a command's folder: its job, and where its ranks connect to the host."""
 
 Within = Literal["wait", "backward", "collective"]
 """What a library was doing for the innermost line. A `wait` is for a thread or a process."""
@@ -32,27 +39,26 @@ Within = Literal["wait", "backward", "collective"]
 
 @dataclass(frozen=True, kw_only=True)
 class Factory:
-    """Where to find a module-level function or, with no name, a script."""
+    """Where to find a module-level function."""
 
     module: str
-    """For a script, `__main__` or the name that `python -m` would be given."""
     name: str
     file: str
 
-    @property
-    def import_folder(self) -> Path:
-        """The folder that a script's own imports start from."""
-        file = Path(self.file)
-        in_package = file.name == "__main__.py" and self.module != "__main__"
-        return file.parents[self.module.removesuffix(".__main__").count(".") + in_package]
 
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """A user's command, which is run as it was typed."""
 
-@dataclass(frozen=True)
-class Script:
-    """An unmodified training script, with its arguments."""
-
-    source: Factory
-    arguments: list[str]
+    words: list[str]
+    arguments: list[str] = field(default_factory=list)
+    """Those of the words that are its script's own, which a baseline holds."""
+    bare: bool = False
+    """Whether it starts with a script or with `-m`, and so means the side's own Python."""
+    starts_ranks: bool = False
+    """Whether torchrun is put before a bare one."""
+    any_world: bool = False
+    """Whether its world size is the one that is seen, since the case names none."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +82,12 @@ class Checks:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One launch's work: a factory's task, a script or, with neither, the machine probes."""
+    """One launch's work: a factory's task, a command or, with neither, the machine probes."""
 
     case: Case
-    factory: Factory | None
+    factory: Factory | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    script_arguments: list[str] | None = None
+    command: Command | None = None
     threads: int = 1
     devices: tuple[str, ...] = ()
     """This node's GPU UUIDs or Neuron cores, or `threads` CPU core numbers for each rank."""
@@ -97,10 +103,8 @@ class Job:
     """Whether the steps' outputs may be fake."""
     scored: bool = True
     """Whether an evaluation works out its metrics."""
-    rank_variables: bool = True
-    """Whether a world of one rank gets torchrun's variables."""
-    watched: bool = False
-    """Whether it starts cold, and a script may run to its end."""
+    whole: bool = False
+    """Whether it is followed as a whole job, with empty compile caches."""
     sampled: bool = False
     """Whether Python's stacks are sampled during set-up, and in the turns that ask for it."""
     counted: bool = False
@@ -114,13 +118,24 @@ class Job:
 
     @property
     def simulated(self) -> bool:
-        """Whether it is counted on a simulated card, where rank 0 runs alone."""
+        """Whether it is counted on a simulated card."""
         return self.counted and self.case.traits.can_be_simulated
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether only rank 0 runs, which is enough for a count. A launcher starts them all."""
+        return self.simulated and (self.command is None or self.command.starts_ranks)
 
     @property
     def local_ranks(self) -> int:
         """How many ranks run on this node."""
-        return 1 if self.simulated else self.case.local_world_size
+        return 1 if self.runs_alone else self.case.local_world_size
+
+    @property
+    def cores(self) -> tuple[int, ...]:
+        """The CPU cores that it has leased."""
+        on_cpu = not self.case.traits.is_accelerator
+        return tuple(map(int, self.devices)) if on_cpu else self.host_cores
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -133,6 +148,7 @@ class Job:
         case["shape"] = case["shape"] and Shape(**case["shape"])
         fields["case"] = Case(**case)
         fields["factory"] = fields["factory"] and Factory(**fields["factory"])
+        fields["command"] = fields["command"] and Command(**fields["command"])
         for name in ("devices", "host_cores"):
             fields[name] = tuple(fields[name])
         fields["view"] = fields["view"] and View.from_fields(fields["view"])
@@ -155,8 +171,8 @@ class Order:
     origins: bool = False
     """Whether a profiled turn ties operators and tensors to the lines that they come from."""
     sample: bool = False
-    report: bool = False
-    """With no steps, whether to answer at once with the stacks sampled since the last report."""
+    release: bool = False
+    """Whether to run on to the end, with no more answers."""
     count: bool = False
     """Whether to count the turn's work."""
     shared: bool = False
@@ -179,6 +195,7 @@ class Alive:
     """A long set-up is making progress."""
 
     kind: Literal["alive"] = "alive"
+    steps: int = 0
 
 
 @dataclass(kw_only=True)
@@ -197,15 +214,13 @@ class Failed:
     message: str
     crowded: bool
     """Whether the device had no room for it."""
-    script_steps: int | None = None
-    """If a script ended too early, how many steps it had."""
     refused: bool = False
     """Whether it was a write that could not be kept private."""
 
 
 @dataclass(kw_only=True)
 class Exited:
-    """A keeper's word that one of its ranks is gone."""
+    """A keeper's word that one of its ranks is gone, or that its command has ended."""
 
     kind: Literal["exited"] = "exited"
     rank: int
@@ -234,16 +249,11 @@ class Facts:
     notes: list[str] = field(default_factory=list)
     samples_declared: bool = False
     samples_from_model: bool = False
-
-
-@dataclass(kw_only=True)
-class StartUp:
-    """What a rank spent before its first turn."""
-
-    torch_seconds: float
-    """The CPU time that its fork server took to start Python and import torch."""
-    seconds: float
-    steps: int
+    precision: str | None = None
+    """That of a command's matrix products, where its autograd graph shows them."""
+    steps_in_several_calls: bool = False
+    has_own_loss_scaler: bool = False
+    """Whether a library other than `GradScaler` scales its loss."""
 
 
 @dataclass(kw_only=True)
@@ -258,8 +268,11 @@ class Ready:
     variables: dict[str, str] = field(default_factory=dict)
     ignores: list[Literal["scale", "data"]] = field(default_factory=list)
     """The fields of its case that the benchmark never read."""
-    start_up: StartUp | None = None
-    """The probes have none."""
+    rank: int = 0
+    world_size: int = 1
+    python: str = ""
+    """The prefix of its environment."""
+    set_up_steps: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,6 +296,8 @@ class StackTime:
     seconds: float
     within: Within | None
     background: bool
+    grown_bytes: int = 0
+    """In a child process, the memory that was gained there."""
 
 
 @dataclass(kw_only=True)
@@ -392,29 +407,21 @@ class Turn:
     """What `record` was given since the last turn."""
     profile: RankProfile | None = None
     counts: RankCounts | None = None
-    stacks: list[StackTime] = field(default_factory=list)
     recompilations: list[Recompiled] = field(default_factory=list)
-    memory_bytes: int | None = None
-    """In a watched job, what is in use now. The next two are its totals so far."""
+    device_memory_bytes: int = 0
+    """In a whole job, what is in use now. The next two are its totals so far."""
     evaluations: int = 0
     checkpoints: int = 0
-    held_back: list[str] = field(default_factory=list)
-    """The addresses that it has tried to upload to."""
-    ending_seconds: float | None = None
-    """If the script has ended, the time from its last step to its end."""
+    cpu_seconds: float = 0.0
+    began: float = 0.0
+    """On the monotonic clock."""
+    is_last: bool = False
+    """Whether the script has come to its end, so that only Python's exit is left."""
     seconds: dict[str, float] = field(default_factory=dict)
     """From the probes' process, in place of all the above: each probe's time."""
 
 
 Message = Started | Alive | Compiling | Failed | Exited | Ready | Turn
-
-
-class ScriptTooShort(HwbenchError):
-    """A script ended before its timed steps were over."""
-
-    def __init__(self, message: str, steps: int) -> None:
-        super().__init__(message)
-        self.steps = steps
 
 
 class Channel:
@@ -427,9 +434,21 @@ class Channel:
     def send(self, message: Message) -> None:
         self._socket.sendall(json.dumps(message, default=vars).encode() + b"\n")
 
+    def fail(self, error: HwbenchError) -> NoReturn:
+        """Report an error that the job's own code must not catch, and wait to be ended."""
+        self.send(Failed(message=str(error), crowded=False))
+        while True:
+            signal.pause()
+
     def next_turn(self) -> Order:
         """Wait for the next turn."""
         return Order(**json.loads(self._lines.readline()))
+
+
+def shows_no_room(error: str) -> bool:
+    """Whether a launch with this error might have worked with its devices to itself."""
+    signs = ("out of memory", "busy or unavailable", "ALLOC_FAILED", "can't allocate memory")
+    return any(sign in error for sign in (*signs, "NRT_RESOURCE", "ddress already in use"))
 
 
 def free_port() -> int:

@@ -8,7 +8,6 @@ import random
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,37 +23,32 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.recording import start_recording
 from pytest_hwbench.registry.tasks import TASKS, task_for
+from pytest_hwbench.worker import sampler
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import StepClock
 from pytest_hwbench.worker.private import denials
 from pytest_hwbench.worker.private.view import View
 from pytest_hwbench.worker.probes import serve_probes
 from pytest_hwbench.worker.protocol import (
+    STACK_SIGNAL,
     Channel,
     Checks,
     Factory,
     Failed,
     Job,
-    Script,
-    ScriptTooShort,
     Started,
+    shows_no_room,
 )
-from pytest_hwbench.worker.source_lines import own_path
+from pytest_hwbench.worker.sampler import SAMPLES
+from pytest_hwbench.worker.source_lines import place_of
 
-_NO_ROOM = (
-    "out of memory",
-    "busy or unavailable",
-    "ALLOC_FAILED",
-    "can't allocate memory",
-    "NRT_RESOURCE",
-)
 _WORKLOAD_OPTIONS: tuple[Literal["scale", "data"], ...] = ("scale", "data")
 
 
 def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
     """Work until ended from outside."""
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, all_threads=False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     channel.send(Started(pid=os.getpid()))
     job = replace(job, case=replace(job.case, rank=rank))
@@ -66,9 +60,8 @@ def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
         _work(job, resolve_name(job.case.traits.worker)(job), channel, store_url)
     except BaseException as error:
         message = str(error) if isinstance(error, HwbenchError) else traceback.format_exc()
-        crowded = any(sign in str(error) for sign in _NO_ROOM)
-        steps = error.steps if isinstance(error, ScriptTooShort) else None
-        failure = Failed(message=message.rstrip(), crowded=crowded, script_steps=steps)
+        crowded = shows_no_room(str(error))
+        failure = Failed(message=message.rstrip(), crowded=crowded)
         channel.send((job.view and _refusal(error, job.view)) or failure)
     # Exiting would break the other ranks' collectives, and their errors would bury this one.
     while True:
@@ -79,10 +72,7 @@ def _refusal(error: BaseException, view: View) -> Failed | None:
     message = denials.refused_write(error, view)
     if message is None:
         return None
-    # The message has all but the place.
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if own_path(x.filename)]
-    place = f"\n  at {own_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    return Failed(message=message + place, crowded=False, refused=True)
+    return Failed(message=message + place_of(error), crowded=False, refused=True)
 
 
 def _report_refused_writes_of_threads(view: View, channel: Channel) -> None:
@@ -98,20 +88,22 @@ def _report_refused_writes_of_threads(view: View, channel: Channel) -> None:
 
 
 def _work(job: Job, backend: Backend, channel: Channel, store_url: str) -> None:
-    case, factory, began = job.case, job.factory, time.perf_counter()
-    needs_world = case.world_size > 1 or case.layout.engine == "deepspeed"
-    if needs_world and job.script_arguments is None:  # A script forms its own.
+    case, factory = job.case, job.factory
+    if job.sampled:
+        period = sampler.JOB_PERIOD if job.whole else sampler.PROFILE_PERIOD
+        sampler.start(f"{job.folder}/{SAMPLES}", period)
+    if case.world_size > 1 or case.layout.engine == "deepspeed":
         _form_world(job, backend, store_url)
     if factory is None:
         serve_probes(case, backend, channel)
         return
     start_recording()
-    clock = StepClock(job, backend, channel, began)
+    clock = StepClock(job, backend, channel)
     with _fields_read() as read:
         built = _build(job, factory)
     clock.ignores = [name for name in _WORKLOAD_OPTIONS if name not in read]
     if (task := task_for(built)) is None:
-        public = [x.returns for x in TASKS.all.values() if x.returns not in (Script, Checks)]
+        public = [x.returns for x in TASKS.all.values() if x.returns is not Checks]
         *kinds, last = (each.__name__ for each in public)
         raise HwbenchError(
             f"{factory.name} must return a {', '.join(kinds)} or {last}, not {type(built).__name__}"
@@ -138,8 +130,6 @@ def _form_world(job: Job, backend: Backend, store_url: str) -> None:
 
 def _build(job: Job, factory: Factory) -> object:
     _seed(job.case)  # for what the module draws on import
-    if job.script_arguments is not None:
-        return Script(factory, job.script_arguments)
     function = getattr(_import(factory), factory.name)
     _seed(job.case)
     return function(job.case, **job.arguments)

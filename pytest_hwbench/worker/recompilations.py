@@ -8,8 +8,9 @@ from typing import Any
 from torch._dynamo.callback import on_compile_start
 from torch._dynamo.utils import get_compilation_metrics
 
+from pytest_hwbench.worker.frames import own_path, own_positions
 from pytest_hwbench.worker.protocol import Recompiled, SourceLine
-from pytest_hwbench.worker.source_lines import own_path, own_positions, source_line
+from pytest_hwbench.worker.source_lines import source_line
 
 _REASON_CHARACTERS = 240
 
@@ -25,7 +26,7 @@ class Recompilations:
 
     def _begin(self, arguments: Any) -> None:
         self.any_compiled = True
-        position = next(own_positions(sys._getframe()), None)
+        position = next(iter(own_positions(sys._getframe())), None)
         self._begun[arguments.compile_id] = self._step(), position and source_line(position)
 
     def take(self) -> list[Recompiled]:

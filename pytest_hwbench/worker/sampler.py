@@ -1,165 +1,281 @@
-"""Sampling the project's Python stacks, in a rank and in its data loaders' workers.
+"""Sampling the project's Python stacks, in every process of a launch.
 
-A timer's signal finds the main thread wherever it runs Python. While that thread is in a long
-native call, the signal waits, and a second thread takes the sample. Either one alone would be
-biased: the signal toward the next call that is made, and the thread toward torch's operators.
+The main thread's time on the CPU is sampled by a timer of that time, whose signal never wakes a
+call that sleeps. Its other time, and the other threads', is sampled by a thread. A thread alone
+would be biased, since it gets the interpreter's lock only at torch's operators.
+
+Each process adds its samples to a file of its own, which the host reads.
 """
 
+import _signal  # type: ignore[import-not-found]
+import _thread
+import atexit
+import ctypes
 import json
 import os
-import signal
+import struct
 import sys
-import tempfile
-import threading
 import time
 from collections import defaultdict
-from dataclasses import asdict
-from functools import cache
-from pathlib import Path
-from types import FrameType
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from types import CodeType, FrameType
 from typing import Any
 
-from torch.utils.data._utils import worker as loader_worker
+from pytest_hwbench.worker.frames import Position, describe, own_positions
+from pytest_hwbench.worker.private.imports import when_imported
 
-from pytest_hwbench.worker.protocol import SAMPLE_SECONDS, SourceLine, StackTime, Within
-from pytest_hwbench.worker.source_lines import Position, own_positions, source_line
+VARIABLE = "HWBENCH_SAMPLES"
+SAMPLES = "samples"
+"""The folder, in the launch's, with a file for each process."""
+JOB_PERIOD = 0.01
+"""Seconds between samples in a launch that is timed. They cost it about half a percent."""
+PROFILE_PERIOD = 0.002
 
-_FOLDER_VARIABLE = "HWBENCH_SAMPLES"
+_SIGNAL = _signal.SIGURG  # Nobody's script uses it, and a process with no handler ignores it.
+_CLOCK_THREAD_CPUTIME_ID, _SIGEV_THREAD_ID = 3, 4
+_THREAD_PERIODS = 2.5
+_FLUSH_SECONDS = 0.5
 _MOST_FRAMES = 16
-_KEPT_STACKS = 80
-_WAITING_FILES = ("/selectors.py", "/threading.py", "/queue.py", "/queues.py", "/connection.py")
-_worker_loop = loader_worker._worker_loop
+_WAITING_FILES = (
+    *("/selectors.py", "/threading.py", "/queue.py", "/queues.py", "/connection.py"),
+    *("/subprocess.py", "/popen_fork.py", "/futures/thread.py"),
+)
 
-_Key = tuple[tuple[Position, ...], Within | None, bool]
+_Key = tuple[tuple[Position, ...], str | None, bool]
+
+current: "Sampler | None" = None
+
+
+def start(folder: str, period: float) -> "Sampler":
+    """Sample this process, and every Python that it starts."""
+    global current
+    is_child = VARIABLE in os.environ
+    os.environ[VARIABLE] = json.dumps([folder, period])
+    current = Sampler(folder, period, is_child=is_child)
+    os.register_at_fork(after_in_child=_start_in_fork)
+    atexit.register(_finish)
+    # multiprocessing's children run this as they end, and not `atexit`.
+    when_imported("threading", lambda threading: threading._register_atexit(_flush))
+    when_imported("torch._dynamo.eval_frame", _hide_from_compiler)
+    return current
+
+
+def start_if_inherited() -> None:
+    if VARIABLE in os.environ and current is None:
+        start(*json.loads(os.environ[VARIABLE]))
+
+
+def _start_in_fork() -> None:
+    global current
+    if current:
+        current = Sampler(current.folder, current.period, is_child=True)
+
+
+def _flush() -> None:
+    if current:
+        current.flush()
+
+
+def _finish() -> None:
+    if current:
+        current.suspend()
+        current.is_over = True
+
+
+def _hide_from_compiler(_: object) -> None:
+    """A signal can arrive under torch.compile, which would then try to compile its handler."""
+    with suppress(AttributeError):
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(
+            Sampler._on_signal.__code__, frames._FrameExecStrategy(skip, skip)
+        )
 
 
 class Sampler:
-    """Gives each sample the time since the one before it."""
+    """One process's sampler. It starts at once."""
 
-    def __init__(self, saves_to: Path | None = None) -> None:
-        """A loader's worker `saves_to` a file, which its rank reads."""
-        self._saves_to = saves_to
-        self._seconds: defaultdict[_Key, float] = defaultdict(float)
-        self._running = threading.Event()
-        self._lock = threading.Lock()
-        self._main = threading.get_ident()
-        self._last = self._last_cpu = 0.0
-        self._folder: Path | None = None
-        signal.signal(signal.SIGALRM, self._on_alarm)
-        signal.siginterrupt(signal.SIGALRM, False)
-        self._thread = threading.Thread(target=self._watch_native_calls, daemon=True)
-        self._thread.start()
+    def __init__(self, folder: str, period: float, *, is_child: bool) -> None:
+        self.folder, self.period, self.is_over = folder, period, False
+        self._is_child = is_child
+        self._file = f"{folder}/{os.getpid()}.jsonl"
+        self._samples: list[tuple[_Key, float, int]] = []
+        self._running = True
+        self._main, self._main_id = _thread.get_ident(), _thread.get_native_id()
+        self._cpu_seconds = time.thread_time()
+        self._anonymous_bytes = _anonymous_bytes()
+        # A worker's stack goes on into that of the parent which forked it.
+        process: Any = sys.modules.get("multiprocessing.process")
+        self._root: CodeType | None = process and process.BaseProcess._bootstrap.__code__
+        self._write([{"is_child": is_child}])
+        self._set_timer = _timer(self._main_id, period)
+        _signal.signal(_SIGNAL, self._on_signal)
+        _signal.siginterrupt(_SIGNAL, False)
+        self._set_timer()
+        # Not a `threading.Thread`, which the job would see among its own.
+        _thread.start_new_thread(self._watch, (time.pthread_getcpuclockid(self._main),))
 
-    @classmethod
-    def for_rank(cls) -> "Sampler":
-        sampler = cls()
-        sampler._folder = Path(tempfile.mkdtemp())
-        os.environ[_FOLDER_VARIABLE] = str(sampler._folder)
-        loader_worker._worker_loop = _sampled_worker_loop
-        return sampler
+    def suspend(self) -> None:
+        """Stop for a pause, and let the host have the samples so far."""
+        self._running = False
+        self.flush()
 
-    def start(self) -> None:
-        self._last, self._last_cpu = time.perf_counter(), time.process_time()
-        self._running.set()
-        signal.setitimer(signal.ITIMER_REAL, SAMPLE_SECONDS)
+    def resume(self) -> None:
+        self._cpu_seconds = time.thread_time()
+        self._running = True
 
-    def stop(self) -> None:
-        self._running.clear()  # First, or a signal that is on its way would set the timer again.
-        signal.setitimer(signal.ITIMER_REAL, 0)
+    def flush(self) -> None:
+        samples, self._samples = self._samples, []
+        totals: defaultdict[_Key, list[float]] = defaultdict(lambda: [0.0, 0])
+        for key, seconds, grown_bytes in samples:
+            totals[key][0] += seconds
+            totals[key][1] += grown_bytes
+        self._write(
+            [
+                {
+                    "frames": [describe(position) for position in positions],
+                    "within": within,
+                    "background": in_thread,
+                    "seconds": round(seconds, 5),
+                    "grown_bytes": grown_bytes,
+                }
+                for (positions, within, in_thread), (seconds, grown_bytes) in totals.items()
+            ]
+        )
 
-    def take(self) -> list[StackTime]:
-        """The costliest stacks since the last call, and one with no frames for all the others."""
-        with self._lock:
-            sampled, self._seconds = self._seconds, defaultdict(float)
-        merged: defaultdict[tuple[Any, ...], float] = defaultdict(float)
-        for (positions, within, background), seconds in sampled.items():
-            merged[tuple(map(source_line, positions)), within, background] += seconds
-        for file in list(self._folder.glob("*.jsonl")) if self._folder else ():
-            for line in file.rename(file.with_suffix(".read")).read_text().split("\n")[:-1]:
-                stack = json.loads(line)
-                frames = [SourceLine(**x | {"span": tuple(x["span"])}) for x in stack["frames"]]
-                merged[tuple(frames), None, True] += stack["seconds"]
-        for key in sorted(merged, key=lambda key: -merged[key])[_KEPT_STACKS:]:
-            seconds = merged.pop(key)
-            merged[(), key[1], key[2]] += seconds
-        return [
-            StackTime(frames=[*frames], within=within, background=aside, seconds=round(seconds, 5))
-            for (frames, within, aside), seconds in merged.items()
-        ]
+    def _write(self, lines: list[dict[str, Any]]) -> None:
+        if not lines:
+            return
+        with suppress(OSError):  # The host reports a full disk.
+            file = os.open(self._file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            try:
+                os.write(file, "".join(json.dumps(line) + "\n" for line in lines).encode())
+            finally:
+                os.close(file)
 
-    def save(self) -> None:
-        if self._saves_to:
-            working = [stack for stack in self.take() if stack.frames and stack.within != "wait"]
-            with self._saves_to.open("a") as file:
-                file.write("".join(json.dumps(asdict(stack)) + "\n" for stack in working))
-
-    def _on_alarm(self, _: int, frame: FrameType | None) -> None:
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
         # The timer does not repeat by itself, so a system call is interrupted only once. Each
         # signal makes an overlay begin its copy of a file anew, and a large one would never open.
-        if self._running.is_set():
-            signal.setitimer(signal.ITIMER_REAL, SAMPLE_SECONDS)
-        self._sample(_before_entry(frame))
-
-    def _watch_native_calls(self) -> None:
-        saved = time.perf_counter()
-        while self._running.wait():
-            time.sleep(SAMPLE_SECONDS / 2)
-            now = time.perf_counter()
-            if now - self._last > 1.1 * SAMPLE_SECONDS:
-                self._sample(sys._current_frames().get(self._main))
-            if now - saved > 0.1:
-                self.save()
-                saved = now
-
-    def _sample(self, frame: FrameType | None) -> None:
-        if not (frame and self._running.is_set() and self._lock.acquire(blocking=False)):
+        self._set_timer()
+        if not (frame and self._running):
             return
+        # A signal that waited out a native call is handled as the next function starts.
+        if frame.f_lineno == frame.f_code.co_firstlineno:
+            frame = frame.f_back or frame
         try:
-            now, cpu = time.perf_counter(), time.process_time()
-            # A long gap in which the process did not run is a pause between turns.
-            seconds = min(now - self._last, max(cpu - self._last_cpu, 4 * SAMPLE_SECONDS))
-            self._last, self._last_cpu = now, cpu
-            positions, within = _positions(frame), _within(frame)
-            for ident, other in sys._current_frames().items() if within else ():
-                if ident in (self._main, self._thread.ident) or not (own := _positions(other)):
-                    continue
-                if within == "backward" and not _is_python_thread(ident):
-                    # On a GPU, autograd's own thread runs the hooks.
-                    positions, within = positions + own, None
-                elif _within(other) != "wait":
-                    self._seconds[own, None, True] += seconds
-            self._seconds[positions, within, False] += seconds
-        finally:
-            self._lock.release()
+            now = time.thread_time()
+            seconds, self._cpu_seconds = now - self._cpu_seconds, now
+            positions = self._positions(frame)
+            grown_bytes = self._growth() if positions and self._is_child else 0
+            self._samples.append(((positions, _within(frame), False), seconds, grown_bytes))
+        except (OSError, RecursionError):
+            pass  # It would be raised in the job's own code.
+
+    def _growth(self) -> int:
+        """What a worker's memory has gained since it was last seen in the project's code."""
+        before, self._anonymous_bytes = self._anonymous_bytes, _anonymous_bytes()
+        return self._anonymous_bytes - before
+
+    def _watch(self, cpu_clock: int) -> None:
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        period = _THREAD_PERIODS * self.period
+        then = flushed = time.perf_counter()
+        cpu_then, off_cpu = time.clock_gettime(cpu_clock), 0.0
+        queued_then, queued = _queued_seconds(self._main_id), 0.0
+        never = _thread.allocate_lock()
+        never.acquire()
+        while not self.is_over:
+            never.acquire(timeout=period)  # The host would take a sleep for one of the job's.
+            now, cpu_now = time.perf_counter(), time.clock_gettime(cpu_clock)
+            queued_now = _queued_seconds(self._main_id)
+            # A long gap is a pause between turns, which is no time of the job's.
+            if self._running and now - then < 3 * period:
+                # A wait for the core belongs to a line that computes, and not to one that sleeps.
+                for_core = queued_now - queued_then
+                blocked = now - then - (cpu_now - cpu_then) - for_core
+                off_cpu = min(max(0.0, off_cpu + blocked), 4 * period)
+                queued = min(queued + for_core, 4 * period)
+                if _is_runnable(self._main_id):
+                    queued = self._sample_threads(now - then, queued)
+                else:
+                    off_cpu = self._sample_threads(now - then, off_cpu)
+            then, cpu_then, queued_then = now, cpu_now, queued_now
+            if now - flushed > _FLUSH_SECONDS:
+                self.flush()
+                flushed = now
+
+    def _sample_threads(self, seconds: float, off_cpu: float) -> float:
+        """Return the main thread's time off the CPU that no line has been given yet."""
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]
+        main = frames.pop(self._main, None)
+        hook: tuple[Position, ...] = ()
+        for ident, frame in frames.items():
+            positions = self._positions(frame)
+            if not positions or _within(frame) == "wait":
+                continue
+            if _is_python_thread(ident):
+                self._samples.append(((positions, None, True), seconds, 0))
+            else:
+                hook = positions  # On a GPU, autograd's own thread runs the hooks.
+        if main is None or off_cpu < self.period / 2:
+            return off_cpu
+        within = None if hook else _within(main)
+        self._samples.append(((self._positions(main) + hook, within, False), off_cpu, 0))
+        return 0.0
+
+    def _positions(self, frame: FrameType) -> tuple[Position, ...]:
+        """Outermost first."""
+        return tuple(own_positions(frame, self._root)[::-1][:_MOST_FRAMES])
 
 
-def _sampled_worker_loop(*arguments: Any, **keywords: Any) -> None:
-    sampler = Sampler(Path(os.environ[_FOLDER_VARIABLE], f"{os.getpid()}.jsonl"))
-    sampler.start()
+def _timer(thread_id: int, period: float) -> Callable[[], object]:
+    """Return a function that has a thread signalled once, after this much more of its CPU time.
+
+    It is not `setitimer`, which is the script's to use, and whose timers outlive an exec.
+    """
+    library, timer = ctypes.PyDLL("librt.so.1"), ctypes.c_void_p()
+    event = struct.pack("Piii", 0, _SIGNAL, _SIGEV_THREAD_ID, thread_id).ljust(64, b"\0")
+    if library.timer_create(_CLOCK_THREAD_CPUTIME_ID, event, ctypes.byref(timer)):
+        return lambda: None
+    once = struct.pack("4l", 0, 0, 0, round(period * 1e9))
+    return partial(library.timer_settime, timer, 0, once, None)
+
+
+def _read(path: str) -> bytes:
+    file = os.open(path, os.O_RDONLY)
     try:
-        _worker_loop(*arguments, **keywords)
+        return os.read(file, 1024)
     finally:
-        sampler.stop()
-        sampler.save()
+        os.close(file)
 
 
-def _before_entry(frame: FrameType | None) -> FrameType | None:
-    """A signal that waited out a native call is handled as the next function starts."""
-    return frame.f_back if frame and frame.f_lineno == frame.f_code.co_firstlineno else frame
+def _anonymous_bytes() -> int:
+    _, resident, shared, *_ = _read("/proc/self/statm").split()
+    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _positions(frame: FrameType) -> tuple[Position, ...]:
-    """Outermost first. A forked worker's stack goes on into its parent's, which is left out."""
-    inward = list(own_positions(frame, until=_sampled_worker_loop.__code__))[::-1]
-    return tuple(inward[:_MOST_FRAMES])
+def _queued_seconds(thread_id: int) -> float:
+    """How long a thread has waited for a core."""
+    with suppress(OSError):
+        return int(_read(f"/proc/self/task/{thread_id}/schedstat").split()[1]) / 1e9
+    return 0.0
 
 
-def _within(frame: FrameType) -> Within | None:
+def _is_runnable(thread_id: int) -> bool:
+    with suppress(OSError):
+        return _read(f"/proc/self/task/{thread_id}/stat").rpartition(b") ")[2][:1] == b"R"
+    return True
+
+
+def _within(frame: FrameType) -> str | None:
     return _activity(frame.f_code.co_filename)
 
 
 @cache
-def _activity(file: str) -> Within | None:
+def _activity(file: str) -> str | None:
     if file.endswith(_WAITING_FILES):
         return "wait"
     if file.endswith("/torch/autograd/graph.py"):
@@ -168,5 +284,5 @@ def _activity(file: str) -> Within | None:
 
 
 def _is_python_thread(ident: int) -> bool:
-    threads = threading._active  # type: ignore[attr-defined]
+    threads = getattr(sys.modules.get("threading"), "_active", {})
     return ident in threads and not threads[ident].name.startswith("Dummy")

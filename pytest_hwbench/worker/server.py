@@ -2,7 +2,7 @@
 
     python -m pytest_hwbench.worker.server DESCRIPTOR FACTORY_JSON
 
-It touches no device. The probes and watched jobs come from a copy of it, made before it imports the
+It touches no device. The probes and whole jobs come from a copy of it, made before it imports the
 project's libraries. When its connection closes, which also happens if pytest is killed, it ends
 every process that descends from it.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 from pkgutil import iter_modules
 
 from pytest_hwbench.worker import processes
-from pytest_hwbench.worker.preload import preload, torch_import_seconds
+from pytest_hwbench.worker.preload import preload
 from pytest_hwbench.worker.protocol import MAX_JOB_BYTES, TORCH_ONLY, Factory, Job
 
 _MAX_DESCRIPTORS = 250
@@ -29,14 +29,13 @@ _PRELOADED_PACKAGES = [f"pytest_hwbench.{name}" for name in ("devices", "strateg
 
 def main() -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
-    factory = Factory(**json.loads(sys.argv[2]))
+    fields = json.loads(sys.argv[2])
     start = Path.cwd()
     _import_torch()
-    probes = None if TORCH_ONLY in sys.argv else _fork_probe_server(connection, start)
-    if not factory.name:  # A script's own modules come before installed ones.
-        sys.path.insert(0, str(factory.import_folder))
-    if probes:
-        _import_libraries(factory)
+    probes = None
+    if fields and TORCH_ONLY not in sys.argv:  # A command's server is only for the probes.
+        probes = _fork_probe_server(connection, start)
+        _import_libraries(Factory(**fields))
         if _has_opened_gpu():
             connection.send(TORCH_ONLY.encode())
             os._exit(0)
@@ -55,7 +54,8 @@ def main() -> None:
 
 def _import_torch() -> None:
     gc.disable()
-    torch_import_seconds()
+    import torch._dynamo  # noqa: F401 - Every optimizer imports it on first use.
+
     import pytest_hwbench.worker.keeper  # noqa: F401
 
     # Or each launch would import them, and a CPU case would count them in its memory.
@@ -113,7 +113,7 @@ def _serve(connection: socket.socket, start: Path, probes: socket.socket | None)
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         job = json.loads(request)
-        if probes and (job["factory"] is None or job["watched"]):
+        if probes and (job["factory"] is None or job["whole"]):
             socket.send_fds(probes, [request], descriptors)
         elif os.fork() == 0:
             try:

@@ -13,7 +13,7 @@ from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.recording import record
-from pytest_hwbench.worker.private.view import is_real
+from pytest_hwbench.worker.private.paths import is_real
 from pytest_hwbench.workloads.choices import chosen
 
 BUS_FACTORS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}

@@ -10,31 +10,32 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_hwbench.cache import cache_folder
+from pytest_hwbench.cache import bytecode_folder, cache_folder
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.scratch import remove, scratch_folder, writing_in
 from pytest_hwbench.worker.private import trackers, uploads
 from pytest_hwbench.worker.private.mirror import CACHE_ENTRIES, PROJECT_ENTRIES, Mirror
-from pytest_hwbench.worker.private.places import CACHE_VARIABLES, Places
-from pytest_hwbench.worker.private.relocation import Relocation
-from pytest_hwbench.worker.private.view import (
+from pytest_hwbench.worker.private.paths import (
+    BYTECODE_VARIABLE,
     MIRROR_VARIABLE,
     PROJECT_VARIABLE,
     REAL_VARIABLE,
-    Method,
-    View,
-    refusals_of,
 )
+from pytest_hwbench.worker.private.places import CACHE_VARIABLES, Places
+from pytest_hwbench.worker.private.relocation import Relocation
+from pytest_hwbench.worker.private.view import Method, View, refusals_of
 from pytest_hwbench.worker.protocol import SIMULATED_GPUS, Factory, Job
 from pytest_hwbench.workspace.protection import protection
 from pytest_hwbench.workspace.side import Interpreter, Side
 
 _STORAGE_CHECKS = ("pytest_hwbench.workloads.hardware", "pytest_hwbench.health.checks")
+_FEW_MODULES = 60
+"""Compiling these takes about a quarter of a second."""
 _ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[=:,]))/[^=:,]+")
 
 
 class PrivateFiles(ExitStack):
-    """The files of one side's fork server and of its launches. They go when this is closed."""
+    """The files of one side's launches, and of their fork server. They go when this is closed."""
 
     def __init__(self, side: Side) -> None:
         super().__init__()
@@ -59,7 +60,6 @@ class PrivateFiles(ExitStack):
         self.view = replace(self.view, real=tuple(map(str, self._real_places(side))))
         self._relocate = Relocation(self._moves())
         self.interpreter = self._interpreter()
-        self._renew()
 
     @contextmanager
     def launch(self, job: Job) -> Iterator[Job]:
@@ -69,19 +69,20 @@ class PrivateFiles(ExitStack):
             stack.callback(remove, folder)
             with writing_in(self.folder):
                 folder.mkdir()
-            if job.factory is None:  # The probes are ours, and run beside the job.
+            if job.factory is None and job.command is None:  # The probes are ours.
                 yield replace(job, folder=str(folder))
                 return
             named = list(self._named_folders(job))
             if not self._running:  # Only the health checks have several launches at once.
-                self._renew(named)
+                self.renew(named)
             self._running.add(folder)
             stack.callback(self._running.remove, folder)
             yield replace(
                 job,
-                factory=self.moved(job.factory),
+                factory=job.factory and self.moved(job.factory),
                 arguments=self._relocate(job.arguments),
-                script_arguments=self._relocate(job.script_arguments),
+                command=job.command
+                and replace(job.command, words=self._relocate(job.command.words)),
                 folder=str(folder),
                 view=replace(self.view, named=tuple(map(str, named))),
                 held_back_folder=str(self._held_back),
@@ -93,7 +94,7 @@ class PrivateFiles(ExitStack):
     def _real_places(self, side: Side) -> list[Path]:
         given, job, places = self._given, side.job, self._places
         caches = [cache_folder().resolve(), *places.downloads(), *places.neuron_caches()]
-        if job.script_arguments is None:
+        if job.command is None:
             caches += places.compile_caches()
         for folder in caches:
             with suppress(OSError):  # The job finds out, if it needs the cache.
@@ -129,7 +130,7 @@ class PrivateFiles(ExitStack):
 
     def _named_folders(self, job: Job) -> Iterator[Path]:
         """Where the job starts, and what its arguments and its variables name."""
-        words = [*(job.script_arguments or ()), *map(str, job.arguments.values())]
+        words = [*(job.command.words if job.command else ()), *map(str, job.arguments.values())]
         paths = [self._start, self._places.home, Path("/var/tmp")]
         for word in [*words, *self._given.environ.values()]:
             paths += map(Path, _ABSOLUTE_PATH.findall(word))
@@ -177,6 +178,7 @@ class PrivateFiles(ExitStack):
         environ |= trackers.offline_variables(environ, self._held_back, addresses)
         environ |= uploads.variables(self._held_back, addresses)
         environ |= {PROJECT_VARIABLE: str(self._project), "TMPDIR": str(self.folder)}
+        environ[BYTECODE_VARIABLE] = str(bytecode_folder())
         environ[REAL_VARIABLE] = json.dumps(self.view.real)
         return replace(
             given,
@@ -188,7 +190,7 @@ class PrivateFiles(ExitStack):
             else given.package_parent,
         )
 
-    def _renew(self, named: list[Path] | None = None) -> None:
+    def renew(self, named: list[Path] | None = None) -> None:
         """Throw away what the last launch left, and start from the real files."""
         with writing_in(self.folder):
             remove(self._held_back)
@@ -211,9 +213,25 @@ class PrivateFiles(ExitStack):
                     mirror.open_folder(folder)
 
 
+class SharedCaches:
+    """The real caches from which one launch can gain by another's work, as they are now."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._places = Places(interpreter.environ, Path(interpreter.cwd))
+        self._downloads = self._places.state_of_downloads()
+        self._modules = self._count_modules()
+
+    def have_grown(self) -> bool:
+        has_compiled = self._count_modules() - self._modules > _FEW_MODULES
+        return has_compiled or self._places.state_of_downloads() != self._downloads
+
+    @staticmethod
+    def _count_modules() -> int:
+        return sum(len(files) for _, _, files in os.walk(bytecode_folder()))
+
+
 def _check_protected(side: Side, method: Method) -> None:
-    is_script = side.job.script_arguments is not None
-    if method == "none" and is_script and not side.interpreter.writable:
+    if method == "none" and side.job.command and not side.interpreter.writable:
         example = shlex.quote(os.path.relpath(side.interpreter.project / "out"))
         raise HwbenchError(
             "this kernel can't protect your files from the script, since it allows neither "

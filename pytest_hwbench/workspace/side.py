@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import pytest_hwbench
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.worker import boot
-from pytest_hwbench.worker.private.view import MIRROR_VARIABLE, Entry, Method, original
+from pytest_hwbench.worker.private.paths import MIRROR_VARIABLE, original
+from pytest_hwbench.worker.private.view import Entry, Method
 from pytest_hwbench.worker.protocol import Factory, Job
 from pytest_hwbench.workspace.sources import Sources
 
@@ -83,6 +84,16 @@ class Interpreter:
         start = original(Path(folder), self.environ).resolve()
         return next((x for x in [start, *start.parents] if (x / ".git").exists()), start)
 
+    @property
+    def files(self) -> Path:
+        """Where the host can read this side's version of the project."""
+        return self.ref.export if self.ref else self.project
+
+    def on_python(self, python: str) -> "Interpreter":
+        """The same files on another environment, whose programs a command finds first."""
+        path = os.pathsep.join([str(Path(python).parent), *os.get_exec_path(self.environ)])
+        return replace(self, python=python, environ=self.environ | {"PATH": path})
+
     def command(self, module: str, *arguments: str, entry: Entry | None = None) -> list[str]:
         """The command that runs a module here, in a view if it has an `entry`."""
         project, mirror = self.project, self.environ.get(MIRROR_VARIABLE)
@@ -90,7 +101,7 @@ class Interpreter:
         moved = None
         if entry and (mirror or self.ref):
             moved = [str(project), f"{mirror or ''}{project}"]
-        is_worker = entry is not None and entry.forks_launches
+        is_worker = entry is not None and entry.role != "tests"
         imports = {
             "entry": entry and asdict(entry),
             "path": self.path,
@@ -117,7 +128,8 @@ class Side:
 
     @property
     def worker_name(self) -> str:
-        return f"the worker for {self.label}" if self.label else "the worker"
+        name = "the command" if self.job.command else "the worker"
+        return f"{name} for {self.label}" if self.label else name
 
 
 def locate(function: Callable[..., Any]) -> Factory:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from pytest_hwbench.cli import main
-from pytest_hwbench.cli.commits import CommitPairs
+from pytest_hwbench.cli.commits import PytestPairs
 from pytest_hwbench.cli.workspace import as_python_m, call_of
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.verdict import judge
@@ -169,8 +169,8 @@ def test_from_verdicts_to_a_commit(
         policy = Policy(thresholds=thresholds)
         return judge.conclude(new, judge.compare(old, new, policy, "paired-steps", "ref"), policy)
 
-    monkeypatch.setattr(CommitPairs, "cases", lambda *_: [speeds["fast"].key.id])
-    monkeypatch.setattr(CommitPairs, "compare", compare)
+    monkeypatch.setattr(PytestPairs, "cases", lambda *_: [speeds["fast"].key.id])
+    monkeypatch.setattr(PytestPairs, "compare", compare)
     commits = commit_each(project, "state", states)
     assert main(["bisect", commits[0], "HEAD", "-k", "test_a"]) == status
     output = capsys.readouterr().out
@@ -200,7 +200,7 @@ def test_bisect_runs_each_commits_own_code(project, scratch, tmp_path, monkeypat
     result.stdout.fnmatch_lines(
         [
             "    bad: regressed, *% slower *",
-            "    skip: it does not run: ModuleNotFoundError: No module named 'absent'*",
+            "    skip: it does not run: *: ModuleNotFoundError: No module named 'absent'*",
             "*the first slow commit is one of:",
             *(f"  {commit[:7]}* commit" for commit in commits[1:]),
         ]

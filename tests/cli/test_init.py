@@ -23,7 +23,7 @@ def test_the_wheel_writes_a_starter_that_runs(project, tmp_path, monkeypatch):
         names = archive.namelist()
     assert "pytest_hwbench/py.typed" in names
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
-    assert all(name.startswith("pytest_hwbench") for name in names)
+    assert all(name.startswith(("pytest_hwbench", "hwbench.pth")) for name in names)
 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     subprocess.run([sys.executable, "-m", "pytest_hwbench.cli", "init"], check=True)

@@ -55,9 +55,9 @@ def recording(case, metric, value):
 
 def unlucky(case, seconds, marker=None):
     """With a marker file, only the first fork server that runs it records these seconds."""
-    from pytest_hwbench.worker.preload import torch_import_seconds
+    import torch
 
-    server = repr(torch_import_seconds())
+    server = repr(id(torch._C))  # Forks share their server's addresses.
     if marker and not Path(marker).exists():
         Path(marker).write_text(server)
     if marker and Path(marker).read_text() != server:

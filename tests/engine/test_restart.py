@@ -11,7 +11,6 @@ from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.request import OtherSide, Request
 from pytest_hwbench.records.judgement import Policy
-from pytest_hwbench.verdict import confirmation, judge
 from pytest_hwbench.worker.protocol import Job
 from pytest_hwbench.workspace.side import Interpreter, Side, locate
 
@@ -37,25 +36,6 @@ def test_only_a_slowdown_that_outlasts_its_server_fails(hosts, tmp_path, lasting
         id="a::b", side=new, policy=policy, steps=20, diagnose=False, budget_seconds=0.1
     )
     case = gate.run(request, hosts, OtherSide("before", None, lambda: nullcontext(old)))
+    assert case.error is None
     assert case.metrics["wait"].verdict == verdict
     assert case.metrics["wait"].value == pytest.approx(1.15 if lasting else 1)
-
-
-def judged(measured, factor):
-    new = measured([0.01 * factor * wobble for wobble in (1, 1.001, 0.999) * 4])
-    return judge.judge(measured([0.01] * 12), new, "paired-steps", Policy()), new
-
-
-@pytest.mark.parametrize(
-    ("factor", "doubted"), [(1, False), (1.1, True), (0.9, True), (1.5, False), (0.5, False)]
-)
-def test_only_a_change_that_luck_could_explain_is_tried_again(measured, factor, doubted):
-    assert bool(confirmation.to_confirm(*judged(measured, factor))) == doubted
-
-
-@pytest.mark.parametrize(
-    ("again", "holds"), [(1.2, True), (1.06, True), (1.03, False), (0.9, False)]
-)
-def test_half_of_the_change_confirms_it(measured, again, holds):
-    changes = confirmation.to_confirm(*judged(measured, 1.1))
-    assert confirmation.is_confirmed(changes, judged(measured, again)[0]) == holds

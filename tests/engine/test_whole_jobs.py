@@ -15,7 +15,7 @@ from pytest_hwbench.engine.request import NewBaseline, OtherSide, Request, Store
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.reports.explanation import explain
-from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.worker.protocol import Command, Job
 from pytest_hwbench.workspace.side import Interpreter, Side
 
 
@@ -24,16 +24,13 @@ class Scripts:
         self.hosts, self.folder = hosts, folder
         self.interpreter = replace(Interpreter.here(), cwd=str(folder))
 
-    def side(self, *arguments, script="job.py", world_size=1):
-        job = Job(
-            case=Case(batch_size=1, world_size=world_size),
-            factory=Factory(module="__main__", name="", file=str(self.folder / script)),
-            script_arguments=list(arguments),
-            rank_variables=False,
-        )
+    def side(self, *arguments, script="job.py", world_size=1, torchrun=False):
+        words, ranks = [script, *arguments], torchrun or world_size > 1
+        command = Command(words=words, arguments=words[1:], bare=True, starts_ranks=ranks)
+        job = Job(case=Case(batch_size=1, world_size=world_size), command=command)
         return Side(interpreter=self.interpreter, job=job)
 
-    def run(self, side, against=None, *, watch=60, launches=3, steps=8):
+    def run(self, side, against=None, *, watch=60, launches=2, steps=8):
         request = Request(
             id="a::b", side=side, policy=Policy(launches=launches), steps=steps, watch_seconds=watch
         )
@@ -72,7 +69,7 @@ def test_a_slow_evaluation_fails_the_job_and_its_files_land_nowhere(engine):
     assert job.value - job.reference == pytest.approx(6, abs=2)
     text = explain(case, "")
     assert re.search(
-        r"watched: .* s, 120 steps, 3 evaluations, 4 checkpoints.*ran to its end", text
+        r"watched: .* s, 120 steps, 3 evaluations, 2 checkpoints.*ran to its end", text
     )
     assert re.search(r"called from job.py:\d+ in main", text)
     assert "small scale" not in text
@@ -84,11 +81,12 @@ def test_a_slow_evaluation_fails_the_job_and_its_files_land_nowhere(engine):
 def test_a_slow_start_is_named_against_a_stored_baseline(engine, tmp_path):
     saved = engine.run(engine.side("none"), NewBaseline(tmp_path))
     BaselineStore(tmp_path).save(saved.measurement)
-    case = engine.run(engine.side("start"), StoredBaseline(tmp_path), launches=3)
+    case = engine.run(engine.side("start"), StoredBaseline(tmp_path))
     assert named(case) == ("job.py", "build", "time.sleep(6)")
     assert case.metrics["seconds_to_first_step"].verdict == "regressed"
 
 
+@pytest.mark.exhaustive
 def test_a_leak_is_traced_to_the_line_that_keeps_the_memory(engine):
     case = engine.compare("leak")
     assert case.metrics["memory_growth_bytes"].verdict == "regressed"
@@ -99,13 +97,15 @@ def test_a_leak_is_traced_to_the_line_that_keeps_the_memory(engine):
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_line_in_a_loaders_worker_is_named(engine):
     case = engine.compare("worker", "workers", "long", watch=0)
     assert named(case) == ("job.py", "Rows.__getitem__", "time.sleep(0.01)")
 
 
+@pytest.mark.exhaustive
 def test_a_backward_operator_is_tied_to_its_module_and_line(engine):
-    case = engine.compare("backward", "long", watch=0)
+    case = engine.compare("backward", "long", watch=0, steps=60)
     assert named(case)[2].startswith("columns = [wide[")
     cost = case.comparison.judgement.culprits[0].cost
     assert cost.endswith("of blocks.1.mlp, in the backward pass")
@@ -120,21 +120,10 @@ def test_a_late_crash_on_one_side_fails(engine):
 
 
 def test_a_recompilation_is_recorded_with_its_guard(engine):
-    [watch] = engine.run(engine.side("none", "compiled"), launches=1).measurement.watches
-    [again] = watch.recompilations
+    [launch] = engine.run(engine.side("none", "compiled"), launches=1).measurement.launches
+    [again] = launch.recompilations
     assert (again.step, again.function, again.source.file) == (81, "scaled", "job.py")
     assert "mode == 'soon'" in again.reason
-
-
-def test_a_job_that_can_not_start_from_cold_fails(engine):
-    """Only the timed launches find the script's libraries loaded."""
-    start = "import sys\nassert 'tabulate' in sys.modules, 'a cold start'\nimport tabulate\n"
-    (engine.folder / "warm.py").write_text(start + (engine.folder / "job.py").read_text())
-    side = engine.side("none", script="warm.py")
-    assert engine.run(side, launches=1, watch=0).outcome == "passed"
-    case = engine.run(side, launches=1)
-    assert case.outcome == "failed"
-    assert "AssertionError: a cold start" in case.error
 
 
 def test_a_watch_stops_at_its_time_and_says_so(engine):
@@ -158,10 +147,12 @@ def test_the_slow_rank_is_told_from_the_one_that_waits(engine):
         (["as_word_language_model", "1"], 5, 35),
         (["as_word_language_model", "3"], 15, 105),
         (["only_under_torchrun"], 6, 96),
+        (["with_an_idle_optimizer"], 6, 96),
     ],
 )
 def test_scripts_run_as_they_are_and_their_work_is_counted(engine, arguments, samples, tokens):
-    case = engine.run(engine.side(*arguments, script="launched.py"), launches=1, watch=0.1)
+    side = engine.side(*arguments, script="launched.py", torchrun="torchrun" in arguments[0])
+    case = engine.run(side, launches=1, watch=0.1)
     assert case.outcome == "passed", case.error
     [launch] = case.measurement.launches
     assert (launch.samples, launch.tokens) == (8 * samples, 8 * tokens)
@@ -179,6 +170,6 @@ def test_a_script_that_is_over_in_a_moment_gets_fewer_timed_steps(engine):
         "    weight.square().sum().backward()\n"
         "    optimizer.step()\n"
     )
-    case = engine.run(engine.side(script="brief.py"), watch=0, launches=2, steps=None)
+    case = engine.run(engine.side(script="brief.py"), watch=0, launches=1, steps=None)
     assert case.error is None
-    assert all(20 <= len(launch.step_seconds) < 90 for launch in case.measurement.launches)
+    assert all(5 <= len(launch.step_seconds) < 90 for launch in case.measurement.launches)

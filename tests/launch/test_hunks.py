@@ -1,7 +1,7 @@
 import pytest
 
+from pytest_hwbench.diagnosis.hunks import hunk
 from pytest_hwbench.records.profile import Line
-from pytest_hwbench.workspace.hunks import hunk
 
 OLD = "def first():\n    return 1\n" + "\n" * 8 + "def second():\n    x = 2\n    return x\n"
 

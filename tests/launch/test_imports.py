@@ -73,8 +73,9 @@ class Sides:
             given = replace(ref.interpreter(tree, environ, [str(tree)]), python=str(self.python))
             side = Side(interpreter=given, job=Job(case=Case(), factory=None))
             with PrivateFiles(side) as files:
+                files.renew()
                 ours = files.interpreter
-                entry = Entry(view=files.view, folder=str(files.folder / "a"), forks_launches=True)
+                entry = Entry(view=files.view, folder=str(files.folder / "a"), role="server")
                 command = ours.command("main", entry=entry)
                 return subprocess.run(
                     command, cwd=ours.cwd, env=ours.environ, capture_output=True, text=True

@@ -51,11 +51,6 @@ def test_timed_steps(seconds, steps):
     assert Pace.of(DEVICES["cpu"]).timed_steps(seconds, None) == steps
 
 
-@pytest.mark.parametrize(("in_flight", "timed", "steps"), [(0, 20, 0), (4, 100, 12), (4, 20, 10)])
-def test_turns_are_longer_with_loader_processes(in_flight, timed, steps):
-    assert pacing.loader_turn_steps(in_flight, timed) == steps
-
-
 def test_a_plan_for_far_faster_code_is_dropped():
     assert Pace.of(DEVICES["cpu"]).timed_steps(1.0, Plan(5, 2000)) == 20
 

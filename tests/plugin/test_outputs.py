@@ -67,7 +67,8 @@ def test_so_it_does_for_reports_in_the_ini_file_and_the_environment(project, mon
     [
         (["trian.py"], "trian.py is not a file"),
         (["--world-size=0", "train.py"], "expected a whole number"),
-        ([], "name the script"),
+        ([], "name the command"),
+        (["--tb=x", "train.py"], "unrecognized arguments: --tb=x"),
     ],
 )
 def test_so_it_does_for_hwbench_run(project, arguments, cause):
@@ -80,12 +81,9 @@ def test_so_it_does_for_hwbench_run(project, arguments, cause):
     assert_failed_for(project, cause)
 
 
-@pytest.mark.parametrize(
-    "command", [["pytest", *FLAGS], ["pytest_hwbench.cli", "run", *FLAGS, "--tb=x", "conftest.py"]]
-)
-def test_a_run_that_can_write_nothing_leaves_no_old_report(project, command):
+def test_a_run_that_can_write_nothing_leaves_no_old_report(project):
     project.write("conftest.py", "import os; os.kill(os.getpid(), 9)")
-    assert subprocess.run([sys.executable, "-m", *command], capture_output=True).returncode
+    assert subprocess.run([sys.executable, "-m", "pytest", *FLAGS], capture_output=True).returncode
     assert not {"results.json", "report.md"} & {path.name for path in project.path.iterdir()}
 
 

@@ -233,6 +233,7 @@ while True:
 """
 
 
+@pytest.mark.exhaustive
 def test_a_script_with_ignored_data_runs_from_a_hook_in_a_worktree(project, monkeypatch):
     linked = project.path / "linked"
     project.write(".gitignore", "data/\n")

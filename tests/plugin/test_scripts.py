@@ -142,14 +142,14 @@ def test_hwbench_run_gates_a_package_against_a_ref_and_annotates_the_line(projec
     project.commit()
     project.write("pkg/train.py", HYDRA.replace("PAUSE", "0.03"))
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
-    options = "--compare-ref main --hw-json results.json --hw-steps=8 --hw-launches=3"
+    options = "--compare-ref main --hw-json results.json --hw-steps=8 --hw-launches=2"
     command = f"-m pytest_hwbench.cli run {options} -m pkg.train steps=120"
     done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
     assert done.returncode == 1, done.stdout
     [case] = project.cases
     assert (case["id"], case["outcome"]) == ("pkg/train.py::test_script[cpu-fp32-ws1]", "failed")
     assert case["change"]["estimate"] < -0.5
-    assert case["measurement"]["watches"][0]["ending_seconds"] is not None
+    assert case["measurement"]["launches"][0]["watch"]["has_exited"]
     pytest.LineMatcher(done.stdout.splitlines()).fnmatch_lines(
         [
             "  where:   pkg/train.py:14 in main: * -> * s",
@@ -158,7 +158,7 @@ def test_hwbench_run_gates_a_package_against_a_ref_and_annotates_the_line(projec
             "::error file=pkg/train.py,line=14,title=pkg/train.py%3A%3Atest_script*",
         ]
     )
-    assert "synthetic " not in done.stdout.partition("= hwbench =")[2].partition("benchmark '")[0]
+    assert "synthetic " not in done.stdout
 
 
 @pytest.mark.usefixtures("two_cores")
@@ -216,32 +216,3 @@ def test_less_work_at_the_model_is_seen_in_a_script_and_in_a_factory(project):
         ["the model's input [24, 8] -> [4, 8]"],
         ["samples per step 24 -> 4"],
     ]
-
-
-@pytest.mark.exhaustive
-@pytest.mark.usefixtures("two_cores")
-@pytest.mark.parametrize(
-    "launcher", ["torchrun --nproc-per-node 2", "accelerate launch --cpu --num_processes 2"]
-)
-def test_a_launchers_command_trains_on_two_ranks(project, launcher):
-    project.write(
-        "train.py",
-        """
-        import torch
-        from accelerate import Accelerator
-
-        accelerator, model = Accelerator(cpu=True), torch.nn.Linear(4, 1)
-        loader = torch.utils.data.DataLoader(torch.ones(4000, 4), batch_size=5)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-        while True:
-            for batch in loader:
-                accelerator.backward(model(batch).square().mean())
-                optimizer.step()
-                optimizer.zero_grad()
-        """,
-    )
-    flags = "--hw-launches=1", "--hw-steps=5", "--hw-watch=0", "--hw-json=results.json"
-    command = [sys.executable, "-m", "pytest_hwbench.cli", "run", *flags, *launcher.split()]
-    subprocess.run([*command, "train.py"], check=True)
-    assert project.cases[0]["measurement"]["work"]["samples_per_step"] == 2 * 5

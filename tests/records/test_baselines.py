@@ -47,7 +47,7 @@ def test_a_bom_and_crlf_change_nothing(store, measurement):
         (lambda text: text.replace("[0.2,", "[NaN,"), "measurement.launches.1.step_seconds.0"),
         (lambda text: text.replace("[0.2,", "[-0.2,"), "measurement.launches.1.step_seconds.0"),
         (lambda text: text.replace('"work"', '"wrok"'), "measurement.work: Field required"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "upgrade pytest-hwbench"),
+        (lambda text: text.replace('"format": 3', '"format": 4'), "upgrade pytest-hwbench"),
         (lambda text: text.replace('"small"', '"full"'), "measurement.key"),
     ],
 )

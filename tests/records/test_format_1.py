@@ -51,7 +51,7 @@ def test_they_are_judged_again_reported_and_accepted(tmp_path, monkeypatch):
     shutil.copytree(FOLDER / "baselines", "baselines")
     assert main(["compare", "baselines", str(SLOWER), "--json=again.json"]) == 1
     again, before = (json.loads(x.read_text()) for x in (Path("again.json"), SLOWER))
-    assert (again["format"], again["cases"][0]["verdict"]) == (2, "regressed")
+    assert (again["format"], again["cases"][0]["verdict"]) == (3, "regressed")
     assert within(before["cases"][0]["measurement"], again["cases"][0]["measurement"])
     assert again["cases"][0]["change"]["estimate"] == pytest.approx(
         before["cases"][0]["change"]["estimate"]

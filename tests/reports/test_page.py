@@ -92,12 +92,14 @@ def test_a_red_pull_request(opened):
     line = Line(file="train.py", line=12, function="log", text="rows.sort()", span=(10, 14))
     culprit = Culprit(source=line, cost="0.1 -> 2.1 s", diff="@@ train.py:11 @@\n+    rows.sort()")
 
-    def watches(pause):
+    def watched(speed, pause, commit):
         steps = [0.01] * 50 + [pause] + [0.01] * 49
-        return [Watch(torch_seconds=1, set_up_seconds=1, first_steps=2, step_seconds=steps)] * 3
+        watch = Watch(start_up_seconds=2, first_steps=2, step_seconds=steps)
+        side = measurement(speed, name="test_script", commit=commit)
+        launches = [launch.model_copy(update={"watch": watch}) for launch in side.launches]
+        return side.model_copy(update={"launches": launches})
 
-    ours = measurement(70, name="test_script", watches=watches(2.01), commit="bad")
-    theirs = measurement(100, name="test_script", watches=watches(0.01), commit="good")
+    ours, theirs = watched(70, 2.01, "bad"), watched(100, 0.01, "good")
     comparison = judge.compare(theirs, ours, Policy(), "paired-steps", "main")
     judgement = comparison.judgement.model_copy(update={"culprits": [culprit]})
     worst = judge.conclude(ours, comparison.model_copy(update={"judgement": judgement}), Policy())

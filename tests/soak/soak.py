@@ -29,7 +29,7 @@ from pytest_hwbench.worker import processes
 BENCHMARK = """
 import ctypes, itertools, json, os, subprocess, time
 import pytest
-from pytest_hwbench import Training
+from pytest_hwbench import Case, Training
 
 FAULTS = {
     "exception": lambda: 1 / 0,
@@ -65,6 +65,16 @@ def tiny(case):
 def test_tiny(hwbench, name):
     hwbench(tiny)
 """
+SCRIPT = """
+from test_tiny import Case, tiny
+
+training = tiny(Case())
+optimizer = training.optimizer(training.model.parameters())
+for _, batch in zip(range(25), training.batches):
+    training.loss(training.model, batch).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 CASES = 2
 MODES = {
     "save": ["--save-baseline"],
@@ -72,6 +82,7 @@ MODES = {
     "stored": ["--compare-baseline"],
     "ref": ["--compare-ref=main"],
     "xdist": ["--compare-baseline", "-n2"],
+    "command": ["--compare-ref=main", "--hw-launches=2", "sh", "-c", "python train.py && true"],
 }
 IN_A_WORKER = ["exception", "segfault", "exit 0", "hang", "NaN", "daemon"]
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
@@ -92,10 +103,12 @@ class Lane:
         self.project.mkdir()
         self.temporary.mkdir()
         self.environ = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "TMPDIR": str(self.temporary),
             "HWBENCH_LOCK_DIR": str(folder / "locks"),
         }
         (self.project / "test_tiny.py").write_text(BENCHMARK)
+        (self.project / "train.py").write_text(SCRIPT)
         git = ["git", "-c", "user.name=soak", "-c", "user.email=soak@example.com"]
         for words in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Add a benchmark"]):
             subprocess.run([*git, *words], cwd=self.project, check=True, capture_output=True)
@@ -108,6 +121,8 @@ class Lane:
 
     def start(self, mode, fault):
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *OUTPUTS]
+        if mode == "command":
+            command = [sys.executable, "-m", "pytest_hwbench.cli", "run", "-q", *OUTPUTS]
         with (self.project / "output").open("w") as output:
             return subprocess.Popen(
                 [*command, "--hw-launches=3", "--hw-steps=5", "--hw-timeout=5", *MODES[mode]],
@@ -188,7 +203,8 @@ class Lane:
         fresh = path.exists() and path.stat().st_mtime >= began
         cases = read_record(path, Results).cases if fresh else []
         done = [x for x in cases if x.measurement and (x.verdict or mode in ("plain", "save"))]
-        return [] if len(done) == CASES else [("green and unmeasured", f"{len(done)} cases")]
+        wanted = 1 if mode == "command" else CASES
+        return [] if len(done) == wanted else [("green and unmeasured", f"{len(done)} cases")]
 
 
 def run_lane(core, numbers):

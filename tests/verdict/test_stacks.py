@@ -20,7 +20,7 @@ def stacks(seconds, moved=0):
 
 
 def found(old, new):
-    grown = grown_lines(stacks(old), stacks(new, moved=7), sum(old.values()), sum(new.values()))
+    grown = grown_lines(stacks(old), stacks(new, moved=7), 0.002)
     return {f"{x.frames[-1].function}:{x.frames[-1].text}": round(x.added, 6) for x in grown}
 
 
@@ -54,7 +54,7 @@ def test_an_even_slowdown_names_nothing():
 
 def test_too_few_samples_name_nothing():
     old, new = stacks({"f:a": 0.01, "g:b": 0.01}), stacks({"f:a": 0.014, "g:b": 0.01})
-    assert grown_lines(old, new, 10, 12) == []
+    assert grown_lines(old, new, 0.002) == []
 
 
 def test_a_worker_is_charged_no_more_than_the_wait_for_it():
@@ -63,7 +63,7 @@ def test_a_worker_is_charged_no_more_than_the_wait_for_it():
         waiting = Stack(frames=[], seconds=wait, within="wait")
         return [*stacks(USUAL), waiting, worker.model_copy(update={"background": True})]
 
-    [growth] = grown_lines(side(0, 2), side(3, 15), 12, 15)
+    [growth] = grown_lines(side(0, 2), side(3, 15), 0.002)
     assert (growth.frames[-1].text, growth.added) == ("decode", pytest.approx(3))
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_hwbench import Case
-from pytest_hwbench.worker.protocol import Factory, Job
+from pytest_hwbench.worker.protocol import Command, Factory, Job
 from pytest_hwbench.workspace import git
 from pytest_hwbench.workspace.checkout import Checkout
 from pytest_hwbench.workspace.private_files import PrivateFiles
@@ -29,17 +29,16 @@ with ExitStack() as stack:
         revision = git.resolve(Path.cwd(), given.ref)
         checkout = stack.enter_context(Checkout.of(revision, map(Path, given.writable)))
         interpreter = checkout.interpreter(Path.cwd(), os.environ, [])
-    job = Job(
-        case=Case(),
-        factory=Factory(module="__main__", name="", file=str(Path("train.py").absolute())),
-        script_arguments=None if given.factory else given.argument,
-    )
+    job = Job(case=Case(), command=Command(words=given.argument))
+    if given.factory:
+        factory = Factory(module="train", name="build", file=str(Path("train.py").absolute()))
+        job = Job(case=Case(), factory=factory)
     side = Side(interpreter=replace(interpreter, writable=tuple(given.writable)), job=job)
     files = stack.enter_context(PrivateFiles(side))
     for command in given.commands:
         with files.launch(job) as launched:
             subprocess.run(
-                ["sh", "-c", command, "sh", *(launched.script_arguments or ())],
+                ["sh", "-c", command, "sh", *(launched.command.words if launched.command else ())],
                 cwd=files.interpreter.cwd,
                 env=files.interpreter.environ,
                 stderr=sys.stdout,

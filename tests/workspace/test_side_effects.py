@@ -10,7 +10,7 @@ import pytest
 from mock_servers import S3, Server
 
 SCRIPTS = Path(__file__).with_name("scripts")
-QUICK = ["--hw-launches=3", "--hw-steps=20", "--hw-no-diagnosis"]
+QUICK = ["--hw-steps=20", "--hw-no-diagnosis"]
 LOOP = """
 import os, sys, time, torch
 weight = torch.ones(1, requires_grad=True)
@@ -26,6 +26,9 @@ for step in range(150):
 
 def only(*kinds):
     return pytest.mark.parametrize("machine", kinds, indirect=True)
+
+
+EVERY_MACHINE = only(pytest.param("root", marks=pytest.mark.exhaustive), "user", "no namespaces")
 
 
 class Gate:
@@ -45,6 +48,8 @@ class Gate:
     def run(self, *words, prefix=(), **variables):
         before = self.snapshot(*self.watched)
         command = [sys.executable, "-m", "pytest_hwbench.cli", "run", f"--hw-json={self.results}"]
+        if "--compare-ref=main" in words:
+            command.append("--hw-launches=2")
         self.done = self.machine.run(*prefix, *command, *QUICK, *words, **variables)
         assert self.snapshot(*self.watched) == before
         assert self.results.exists(), self.done.stderr
@@ -59,6 +64,7 @@ def gate(machine, snapshot, tmp_path, monkeypatch):
     return Gate(machine, snapshot, tmp_path / "results.json")
 
 
+@EVERY_MACHINE
 def test_checkpoints_are_neither_deleted_nor_overwritten(gate):
     gate.project.write("conftest.py", "")
     gate.commit("keeps_newest")
@@ -66,9 +72,10 @@ def test_checkpoints_are_neither_deleted_nor_overwritten(gate):
     gate.project.write("out/last.pt", "days of training")
     case = gate.run("train.py")
     assert case["outcome"] == "passed", case["error"]
-    assert case["measurement"]["watches"][0]["checkpoints"] == 20
+    assert case["measurement"]["launches"][0]["watch"]["checkpoints"] == 10
 
 
+@EVERY_MACHINE
 def test_what_is_saved_at_the_end_reaches_no_file(gate):
     gate.commit("saves_at_end")
     (gate.project.path / "out").mkdir()
@@ -79,21 +86,23 @@ def test_what_is_saved_at_the_end_reaches_no_file(gate):
     case = gate.run("train.py")
     if gate.machine.has_overlays:
         assert case["outcome"] == "passed", case["error"]
-        assert case["measurement"]["watches"][0]["ending_seconds"]
+        assert case["measurement"]["launches"][0]["watch"]["has_exited"]
     else:
         assert case["outcome"] == "failed"
         assert f"tried to write {runs}/final.pt" in case["error"]
         assert f"--hw-writable {runs}" in case["error"]
 
 
+@EVERY_MACHINE
 def test_no_launch_resumes_from_anothers_checkpoint(gate):
     gate.commit("resumes")
     case = gate.run("--compare-ref=main", "--hw-threshold=50%", "train.py")
     assert case["outcome"] != "failed", gate.done.stdout
     sides = [case["measurement"], case["comparison"]["reference"]]
-    assert {watch["checkpoints"] for side in sides for watch in side["watches"]} == {6}
+    assert {x["watch"]["checkpoints"] for side in sides for x in side["launches"]} == {6}
 
 
+@EVERY_MACHINE
 def test_each_side_reads_its_own_settings(gate):
     settings = gate.project.write("config.json", '{"log_gradients": false}')
     gate.commit("settings_by_path")
@@ -146,11 +155,9 @@ def test_renames_work_and_a_librarys_import_writes_nothing(gate, tmp_path):
 def test_a_large_file_opens_for_appending_while_stacks_are_sampled(gate):
     """The overlay's copy takes longer than the time between two of the sampler's signals."""
     code = """
-        from pytest_hwbench.worker.sampler import Sampler
-        sampler = Sampler()
-        sampler.start()
+        from pytest_hwbench.worker import sampler
+        sampler.start(".", sampler.PROFILE_PERIOD)
         print(open("large.log", "a").tell())
-        sampler.stop()
     """
     (gate.project.path / "large.log").write_bytes(b"x" * 2**27)
     command = gate.machine.python(textwrap.dedent(code))
@@ -189,10 +196,8 @@ def test_an_upload_is_held_back_and_the_results_say_so(gate, monkeypatch):
     assert case["outcome"] == "passed", case["error"]
     assert server.writes == []
 
-    # Only the watched job runs as far as the second upload.
     first, last = "s3://bucket/runs/first.pt", "s3://bucket/models/last.pt"
-    assert case["measurement"]["held_back"] == [first]
-    assert case["measurement"]["watches"][0]["held_back"] == [last, first]
+    assert case["measurement"]["held_back"] == [last, first]
     terminal = " ".join(gate.done.stdout.split())
     assert f"uploads to {last}, {first} were held back" in terminal
 
@@ -202,13 +207,13 @@ def test_a_download_is_made_once_and_charged_to_neither_side(gate):
     after = """
         file = os.path.expanduser("~/.cache/torch/hub/model")
         if not os.path.exists(file):
-            time.sleep(3)
+            time.sleep(8)
             open(file, "w").close()
     """
     gate.commit(after=after)
     gate.watched.remove(gate.machine.home)
-    [watch] = gate.run("train.py")["measurement"]["watches"]
-    assert watch["ending_seconds"] < 1.5
+    launch = gate.run("train.py")["measurement"]["launches"][0]
+    assert launch["watch"]["ending_seconds"] < 8
 
 
 @only("root")
@@ -231,14 +236,14 @@ def test_with_no_protection_a_script_runs_only_when_told_where_to_write(project,
     from dataclasses import replace
 
     from pytest_hwbench import Case, HwbenchError
-    from pytest_hwbench.worker.protocol import Job
+    from pytest_hwbench.worker.protocol import Command, Job
     from pytest_hwbench.workspace import private_files, protection
     from pytest_hwbench.workspace.side import Interpreter, Side
 
     monkeypatch.setattr(private_files, "protection", lambda _: protection.Protection("none"))
-    job = Job(case=Case(), factory=None, script_arguments=[])
+    job = Job(case=Case(), command=Command(words=["train.py"]))
     with pytest.raises(HwbenchError, match=r"can't protect your files.*--hw-writable out"):
         private_files.PrivateFiles(Side(interpreter=Interpreter.here(), job=job))
     told = replace(Interpreter.here(), writable=(str(project.path / "out"),))
     with private_files.PrivateFiles(Side(interpreter=told, job=job)) as files:
-        assert not Path(files.interpreter.cwd).samefile(project.path)
+        assert not Path(files.interpreter.cwd).is_relative_to(project.path)

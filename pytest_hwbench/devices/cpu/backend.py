@@ -17,7 +17,8 @@ class CpuBackend(Backend):
 
     def __init__(self, job: Job) -> None:
         first = job.case.local_rank * job.threads
-        if not job.counted:  # A count needs no core of its own.
+        # A count needs no core of its own, and the host pins a command's ranks as they appear.
+        if not (job.counted or job.command):
             os.sched_setaffinity(0, map(int, job.devices[first : first + job.threads]))
         self._preloaded_bytes = status_bytes("VmRSS")
 

@@ -41,7 +41,7 @@ class CudaBackend(Backend):
         # A simulated card needs no kernels, so it can be one that this build has dropped.
         self._simulated = SIMULATED_GPUS in os.environ
         self._precision = precision = job.case.precision
-        if job.script_arguments is not None:
+        if job.command:
             return  # A script makes its own settings, some of them before CUDA starts.
         self.attach()
         if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -123,7 +123,7 @@ class CudaBackend(Backend):
         return requested["current"], requested["peak"]
 
     def notes(self) -> list[str]:
-        if self._precision not in ("fp32", "tf32"):
+        if self._precision not in ("fp32", "tf32") or self.ran_in not in (None, "fp32"):
             return []
         possible = torch.cuda.get_device_capability() >= (8, 0)
         possible &= os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
@@ -131,6 +131,8 @@ class CudaBackend(Backend):
             "matrix products": torch.backends.cuda.matmul,
             "convolutions": getattr(torch.backends.cudnn, "conv"),  # noqa: B009 - it has no stub
         }
+        if not self.has_convolutions:
+            del settings["convolutions"]
         actual = {
             name: "tf32" if possible and setting.fp32_precision == "tf32" else "fp32"
             for name, setting in settings.items()
@@ -144,8 +146,8 @@ class CudaBackend(Backend):
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated()
 
-    def memory_bytes(self) -> int:
-        return super().memory_bytes() + torch.cuda.memory_allocated()
+    def device_memory_bytes(self) -> int:
+        return torch.cuda.memory_allocated()
 
     def forget_autotuning(self) -> None:
         torch.cuda.reset_peak_memory_stats()

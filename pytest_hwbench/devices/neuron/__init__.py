@@ -29,6 +29,7 @@ _ANY = Device(
     held_until_exit=True,
     claimed_on_import=True,
     variables={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+    sets_variables=f"{__name__}.compiler:set_variables",
     port_variable="NEURON_RT_ROOT_COMM_ID",
 )
 

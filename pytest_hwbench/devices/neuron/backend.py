@@ -1,13 +1,11 @@
 """Trainium: what both of its flows need, and the native one."""
 
-import os
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.devices.neuron import compiler
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.worker.backend import Backend
@@ -20,18 +18,10 @@ _INSTALL_CURE = (
 
 
 def set_up_neuron(job: Job, *, xla: bool = False) -> None:
-    """Name the cores, the caches and the compiler's settings, all of which are read on import."""
-    first, last = job.devices[0], job.devices[-1]
-    os.environ["NEURON_RT_VISIBLE_CORES"] = first if first == last else f"{first}-{last}"
-    os.environ.pop("NEURON_RT_NUM_CORES", None)
-    os.environ.setdefault("NEURON_COMPILE_CACHE_URL", str(cache_folder() / "neuron"))
-    os.environ.setdefault("TORCH_NEURONX_NEFF_CACHE_DIR", str(cache_folder() / "neff"))
-    # The compiler's default differs by release, and would turn fp32 into bf16 unseen.
-    compiler.add_default_flag("--auto-cast", "none")
+    if not job.command:  # Its keeper has done that.
+        compiler.set_variables(job)
     if xla:
         compiler.follow_recipe(job.factory)
-    compiler.put_tools_on_path()
-    compiler.unpin_compiler()
     _import_library()
     if xla:
         compiler.guard_cache_locks()

@@ -13,7 +13,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-from pytest_hwbench.worker.protocol import Factory
+from pytest_hwbench.cache import cache_folder
+from pytest_hwbench.worker.protocol import Factory, Job
 
 # As in AWS's training recipes, by the first word of a built-in factory's name.
 _MODEL_TYPES = {
@@ -25,6 +26,21 @@ _UNPIN = (
     "import os, sys; os.sched_setaffinity(0, map(int, sys.argv[1].split(','))); os.nice(19); "
     "os.execv(sys.argv[2], sys.argv[2:])"
 )
+
+
+def set_variables(job: Job) -> None:
+    """Name the cores, the caches and the compiler's settings, all of which are read on import."""
+    first, last = job.devices[0], job.devices[-1]
+    os.environ["NEURON_RT_VISIBLE_CORES"] = first if first == last else f"{first}-{last}"
+    os.environ.pop("NEURON_RT_NUM_CORES", None)
+    os.environ.setdefault("NEURON_COMPILE_CACHE_URL", str(cache_folder() / "neuron"))
+    os.environ.setdefault("TORCH_NEURONX_NEFF_CACHE_DIR", str(cache_folder() / "neff"))
+    # The compiler's default differs by release, and would turn fp32 into bf16 unseen.
+    add_default_flag("--auto-cast", "none")
+    put_tools_on_path()
+    unpin_compiler()
+    if job.command:  # Nothing else would import torch_neuronx for a script that doesn't.
+        os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
 
 
 def put_tools_on_path() -> None:

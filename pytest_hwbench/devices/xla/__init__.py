@@ -24,5 +24,6 @@ DEVICES = [
         refuses=refuses_sharding,
         requires="torch_xla",
         static_shapes=True,
+        variables={"PJRT_DEVICE": "CPU"},
     )
 ]

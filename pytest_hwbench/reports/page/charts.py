@@ -7,7 +7,9 @@ from statistics import fmean, median
 from typing import Any
 
 from pytest_hwbench.records.measurement import Measurement
+from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.registry.metrics import JOB_SECONDS
 from pytest_hwbench.reports.scaling import Series
 from pytest_hwbench.reports.wording import printable
 
@@ -40,7 +42,7 @@ def step_times(case: CaseResult) -> Figure:
 
 
 def job_timeline(case: CaseResult) -> Figure:
-    """How far each side's quickest watch had got, at each moment. A pause is a level stretch."""
+    """How far each side's job had got, at each moment. A pause is a level stretch."""
     sides = [
         ("reference", case.comparison and case.comparison.reference, _GREY),
         ("this run", case.measurement, _RED if case.outcome == "failed" else _BLUE),
@@ -48,11 +50,14 @@ def job_timeline(case: CaseResult) -> Figure:
     traces = []
     for name, side, colour in sides:
         if side and side.watches:
-            watch = min(side.watches, key=lambda each: each.seconds / each.steps)
-            ends = list(accumulate(watch.step_seconds, initial=watch.seconds_to_first_step))
+            watch = min(side.watches, key=lambda each: each.steps)
+            seconds = observed(side)[JOB_SECONDS].value
+            ends = list(accumulate(watch.compared_step_seconds, initial=watch.start_up_seconds))
             kept = [*range(0, len(ends) - 1, math.ceil(len(ends) / MAX_POINTS)), len(ends) - 1]
-            x = [0, ends[0], *(ends[index] for index in kept), watch.seconds]
-            y = [0, 0, *(watch.first_steps + index for index in kept), watch.steps]
+            # One launch gives the shape, and it ends at the job's time that the report states.
+            moments = [0, ends[0], *(ends[index] for index in kept), watch.seconds]
+            x = [moment * seconds / watch.seconds for moment in moments]
+            y = [0, 0, *(watch.first_steps + index for index in [*kept, kept[-1]])]
             traces.append(_line(name, colour, x=list(map(_short, x)), y=y))
     return _figure(
         traces,

@@ -67,6 +67,10 @@ class WorkCounter(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def count_in_fork(self) -> None:
+        """A fork's operators are passed over, as a loader's are, unless it proves to be a rank."""
+        self._in_child = False
+
     def begin(self) -> None:
         # Otherwise the peak would depend on when the collector happens to run.
         gc.disable()

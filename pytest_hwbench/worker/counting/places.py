@@ -8,13 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from pytest_hwbench.worker.source_lines import (
-    ModuleNames,
-    Position,
-    outward,
-    own_positions,
-    source_line,
-)
+from pytest_hwbench.worker.frames import Position, outward, own_positions
+from pytest_hwbench.worker.source_lines import ModuleNames, source_line
 
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _TORCH = Path(torch.__file__).parent
@@ -55,11 +50,11 @@ class Places:
     def here(self) -> Place:
         backward = in_backward()
         frames = list(takewhile(lambda x: x.f_code is not _RUN_BACKWARD, outward(sys._getframe(1))))
-        own = next(own_positions(frames[0], _RUN_BACKWARD), None)
+        own = next(iter(own_positions(frames[0], _RUN_BACKWARD)), None)
         place = Place(own, self._modules.of(frames), backward)
         if not backward:
             if place.module and self._model_call is None:
-                self._model_call = next(reversed(list(own_positions(frames[0]))), None)
+                self._model_call = next(reversed(own_positions(frames[0])), None)
             # Autograd numbers an operator's node just before the operator runs.
             self._nodes.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
             return place
@@ -69,7 +64,7 @@ class Places:
             return Place(place.position or forward.position, forward.module, True)
         main = sys._current_frames()[threading.main_thread().ident or 0]
         # A hook, such as DDP's, belongs to `backward()` or else to the call of the model.
-        position = place.position or next(own_positions(main), self._model_call)
+        position = place.position or next(iter(own_positions(main)), self._model_call)
         return place._replace(position=position)
 
     def end_step(self) -> None:

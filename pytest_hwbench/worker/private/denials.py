@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import overlay
+from .paths import original
 from .survey import LARGEST_COPIED_FILE
-from .view import View, original
+from .view import View
 
 # Native libraries give the system's words, or their own, and often no path.
 _REFUSAL = re.compile(

@@ -4,9 +4,7 @@ import builtins
 import errno
 import io
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial, wraps
@@ -14,13 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from . import uploads
+from .paths import BYTECODE_VARIABLE
+
+_PACKAGE = str(Path(__file__).parents[2])
 
 
 def adapt(entry: dict[str, Any]) -> None:
     """`entry` has the fields of the `Entry` by which this process, or its parent, entered."""
     _let_renames_cross_mounts()
-    if entry["forks_launches"]:
+    if entry["role"] != "tests":
         uploads.install()
+    if entry["role"] == "keeper":
+        _keep_libraries_bytecode()
     if entry["view"]["checkout"] and entry["view"]["method"] != "overlay":
         from .view import View, refusals_of
 
@@ -32,6 +35,24 @@ def adapt(entry: dict[str, Any]) -> None:
         except PermissionError as error:  # Python would print it, and go on to run the script.
             print(error, file=sys.stderr, flush=True)
             os._exit(1)
+
+
+def _keep_libraries_bytecode() -> None:
+    """uv installs no bytecode. What a launch compiles is private, so each would compile torch."""
+    cache = os.environ.get(BYTECODE_VARIABLE)
+    if not cache:
+        return
+    machinery: Any = sys.modules["_frozen_importlib_external"]
+    usual = machinery.cache_from_source
+
+    def cache_from_source(source: Any, *arguments: Any, **keywords: Any) -> Any:
+        path = usual(source, *arguments, **keywords)
+        is_library = "-packages/" in path or path.startswith(_PACKAGE)
+        if is_library and not os.access(path, os.F_OK):
+            return f"{cache}/{path.lstrip('/').replace('/__pycache__/', '/')}"
+        return path
+
+    machinery.cache_from_source = cache_from_source
 
 
 def _let_renames_cross_mounts() -> None:
@@ -56,6 +77,9 @@ def _let_renames_cross_mounts() -> None:
 
 
 def _move_by_copying(source: Path, target: Path, rename: Callable[[Path, Path], None]) -> None:
+    import shutil
+    import tempfile
+
     with tempfile.TemporaryDirectory(dir=target.parent) as drafts:
         draft = Path(drafts, "draft")
         is_folder = source.is_dir() and not source.is_symlink()

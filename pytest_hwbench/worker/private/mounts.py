@@ -62,6 +62,14 @@ def start_from(namespace: int) -> None:
     kernel.call("unshare", _CLONE_NEWNS)
 
 
+def join(pid: int) -> None:
+    theirs = Path(f"/proc/{pid}/ns")
+    with (theirs / "user").open() as user, (theirs / "mnt").open() as mounts:
+        if not (theirs / "user").samefile("/proc/self/ns/user"):
+            kernel.call("setns", user.fileno(), _CLONE_NEWUSER)
+        kernel.call("setns", mounts.fileno(), _CLONE_NEWNS)
+
+
 def ids_mapped() -> int:
     """How many users this process's user namespace knows."""
     lines = Path("/proc/self/uid_map").read_text().splitlines()

@@ -74,6 +74,14 @@ def cover_project(folder: Path, project: Path, layer: Path) -> None:
     os.chdir(start)
 
 
+def join(pid: int) -> None:
+    """See what another process of this user's sees."""
+    start = Path.cwd()
+    mounts.join(pid)
+    give_up_mounting()
+    os.chdir(start)
+
+
 def give_up_mounting() -> None:
     """Drop what a user namespace gave an ordinary user, such as writing a read-only file."""
     if descriptor := os.environ.pop(_REAL_MOUNTS_VARIABLE, None):

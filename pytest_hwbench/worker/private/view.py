@@ -7,7 +7,6 @@ path, before it is settled which pytest_hwbench a side imports.
 import json
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,10 +15,6 @@ from . import landlock, overlay
 
 Method = Literal["overlay", "landlock", "none"]
 """How the kernel protects the user's files. Without overlays, a side works in a mirror."""
-
-PROJECT_VARIABLE = "HWBENCH_PROJECT_ROOT"
-REAL_VARIABLE = "HWBENCH_REAL_PATHS"
-MIRROR_VARIABLE = "HWBENCH_MIRROR"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +57,13 @@ class View:
             unreadable = [] if forks_launches else self.changed_files()
             landlock.restrict([*overlay.DRIVERS, *real], unreadable)
 
+    def join(self, pid: int) -> None:
+        """Share the files of a process that has entered this view."""
+        if self.method == "overlay":
+            overlay.join(pid)
+        else:
+            self.enter(Path())  # A mirror is shared already, and only the rules are needed.
+
     def enter_for_tests(self, folder: Path) -> None:
         """Protect only the project, as another ref's pytest needs.
 
@@ -91,8 +93,8 @@ class Entry:
 
     view: View
     folder: str
-    forks_launches: bool
-    """Whether it is a fork server, and not another ref's pytest."""
+    role: Literal["server", "keeper", "tests"]
+    """A fork server, a command's keeper, or another ref's pytest."""
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Entry":
@@ -100,7 +102,9 @@ class Entry:
         return cls(**fields)
 
     def enter(self) -> None:
-        if self.forks_launches:
+        if self.role == "keeper":
+            self.view.enter(Path(self.folder))
+        elif self.role == "server":
             # Libraries keep their bytecode, or each launch would compile all that it imports.
             folders = [Path(x) for x in sys.path if x.endswith("-packages")]
             libraries = tuple(str(x.resolve()) for x in [*folders, Path(os.__file__).parent])
@@ -122,22 +126,3 @@ def changes_of(checkout: Path) -> Path:
 def refusals_of(checkout: Path) -> Path:
     """The list of the working tree's changed files that a ref's processes tried to read."""
     return checkout / "refusals"
-
-
-def project_root() -> Path:
-    """In a launch, the top of the project at its own path."""
-    return Path(os.environ.get(PROJECT_VARIABLE) or Path.cwd())
-
-
-def is_real(path: Path) -> bool:
-    """Whether this process's writes under a path reach the real files."""
-    real = json.loads(os.environ.get(REAL_VARIABLE, '["/"]'))
-    return any(map(path.resolve().is_relative_to, real))
-
-
-def original(path: Path, environ: Mapping[str, str] = os.environ) -> Path:
-    """The path that a path in a process's mirror stands for."""
-    mirror = environ.get(MIRROR_VARIABLE)
-    if mirror and path.is_relative_to(mirror):
-        return "/" / path.relative_to(mirror)
-    return path

@@ -1,4 +1,4 @@
-"""Three ways in which public scripts work, in small."""
+"""Some ways in which public scripts work, in small."""
 
 import os
 import sys
@@ -47,6 +47,17 @@ def as_word_language_model():
             F.cross_entropy(logits.flatten(0, 1), text[1:].flatten()).backward()
         for parameter in model.parameters():
             parameter.data.add_(parameter.grad, alpha=-0.5)
+
+
+def with_an_idle_optimizer():
+    """It builds an optimizer, and then updates its weights by hand."""
+    model, ids = nn.Embedding(50, 50), torch.randint(50, (6, 16))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    while True:
+        optimizer.zero_grad()
+        F.cross_entropy(model(ids).flatten(0, 1), ids.flatten()).backward()
+        with torch.no_grad():
+            model.weight -= 0.1 * model.weight.grad
 
 
 def only_under_torchrun():

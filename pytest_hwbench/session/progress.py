@@ -1,14 +1,10 @@
-"""Telling the user how a case is going, past pytest's capture of the test's output."""
+"""Telling the user how a case is going."""
 
 import shutil
 import sys
 import time
-from contextlib import nullcontext
-
-import pytest
-
-from pytest_hwbench.plugin.case_ids import is_case
-from pytest_hwbench.reports.wording import duration
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 _LOG_INTERVAL_SECONDS = 10
 
@@ -16,29 +12,32 @@ _LOG_INTERVAL_SECONDS = 10
 class Progress:
     """On a terminal, one line that is rewritten. In a log, a new line now and then."""
 
-    def __init__(self, item: pytest.Item, case_id: str, started: float) -> None:
-        """`started` is when the run began, on the monotonic clock."""
-        config = item.config
+    def __init__(
+        self,
+        case_id: str,
+        *,
+        position: str = "",
+        quiet: bool = False,
+        in_xdist: bool = False,
+        uncaptured: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """`uncaptured` lets output past pytest's capture. `position` ends each line."""
+        self.last_text = "starting"
         self._case_id = case_id
-        self._quiet = config.option.verbose < 0
-        self._capture = config.pluginmanager.get_plugin("capturemanager")
-        self._in_xdist = hasattr(config, "workerinput")
+        self._position = position
+        self._quiet = quiet
+        self._in_xdist = in_xdist
+        self._uncaptured = uncaptured
         self._shown_at: float | None = None
         self._rewriting = False
-        cases = [] if self._in_xdist else list(filter(is_case, item.session.items))
-        self._position = ""
-        if item in cases and len(cases) > 1:
-            done = cases.index(item)
-            left = done and (time.monotonic() - started) / done * (len(cases) - done)
-            estimate = f", about {duration(round(left))} left" if done else ""
-            self._position = f" [{done + 1} of {len(cases)}{estimate}]"
 
     def show(self, text: str) -> None:
+        self.last_text = text or self.last_text
         if self._quiet:
             return
         now = time.monotonic()
         line = f"{self._case_id}: {text}{self._position * bool(text)}"
-        with self._capture.global_and_fixture_disabled() if self._capture else nullcontext():
+        with self._uncaptured():
             # An xdist worker's stdout belongs to its connection.
             stream = sys.stderr if self._in_xdist else sys.stdout
             start = "\n" if self._shown_at is None else ""

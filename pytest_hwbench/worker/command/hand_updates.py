@@ -1,11 +1,14 @@
-"""Finding the steps of a script that updates its parameters itself, with no `torch.optim`."""
+"""Finding the steps of a script that updates its parameters itself."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pytest_hwbench.worker.batches import named_tensors
+from pytest_hwbench.worker.command import graph
+
+_PATIENT_PASSES = 16
+"""A script that has built an optimizer gets this many backward passes to use it."""
 
 
 class HandUpdates:
@@ -19,13 +22,19 @@ class HandUpdates:
         """`writes` counts a tensor's updates, on a device that has no values."""
         self._writes = writes
         self.parameters: list[torch.Tensor] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        """Those that were built. If one of them steps, this is no longer needed."""
         self._norms: list[float] = []
         self._updates = 0
         self._passes = 0
+        self._all_passes = 0
         self._passes_per_step = 0
 
     def step_has_ended(self, outputs: Any) -> bool:
         """Whether there was an update before this backward pass, which starts from `outputs`."""
+        self._all_passes += 1
+        if self.optimizers and self._all_passes <= _PATIENT_PASSES:
+            return False
         if self._passes_per_step:
             ended = self._passes == self._passes_per_step
         else:
@@ -33,26 +42,22 @@ class HandUpdates:
             self._updates += ended
             self._passes_per_step = self._passes if self._updates == 2 else 0
             if not self._updates:
-                self.parameters = _leaves(outputs)
+                self.parameters = self._optimized() or graph.leaves(outputs)
             self._norms = self._measure()
         self._passes = 1 if ended else self._passes + 1
         return ended
 
+    def _optimized(self) -> list[torch.Tensor]:
+        """Unlike the graph's own leaves, these still have their memory under FSDP."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        return [parameter for group in groups for parameter in group["params"]]
+
     def _measure(self) -> list[float]:
+        tensors = [x.to_local() if hasattr(x, "to_local") else x for x in self.parameters]
         if self._writes:
-            return list(map(self._writes, self.parameters))
-        flat = [x.detach().float() for x in self.parameters]
-        return [float(figure.nan_to_num()) for x in flat for figure in (x.norm(), x.sum())]
-
-
-def _leaves(outputs: Any) -> list[torch.Tensor]:
-    """The parameters that get gradients or, if there are none, the plain tensors that do."""
-    nodes = [tensor.grad_fn for _, tensor in named_tensors(outputs)]
-    seen, leaves = set(nodes), []
-    for node in filter(None, nodes):
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        following = dict.fromkeys(x for x, _ in node.next_functions if x not in seen)
-        seen.update(following)
-        nodes.extend(following)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)] or leaves
+            return list(map(self._writes, tensors))
+        figures = []
+        for tensor in tensors:
+            values = tensor.detach().float()
+            figures += [float(values.norm().nan_to_num()), float(values.sum().nan_to_num())]
+        return figures

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import pytest
-
 from pytest_hwbench import values
 from pytest_hwbench.engine.request import BUDGET_SECONDS
 from pytest_hwbench.errors import unknown
 from pytest_hwbench.options import EVERY_CASE, Options
-from pytest_hwbench.plugin.matrix import CaseParameters
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.results import CaseResult, is_named
 from pytest_hwbench.registry.metrics import METRICS, PEAK_MEMORY
+from pytest_hwbench.session.parameters import CaseParameters
 
 _COUNTED_MEMORY_THRESHOLD = 0.01
 
@@ -39,17 +37,15 @@ def rules_of(case_id: str, parameters: CaseParameters, options: Options) -> dict
     return policy | {"budget": budget, "shards": shards} | limits
 
 
-def unmatched_names(
-    config: pytest.Config, options: Options, cases: list[CaseResult]
-) -> tuple[list[str], list[str]]:
+def unmatched_names(options: Options, cases: list[CaseResult]) -> tuple[list[str], list[str]]:
     """Errors and remarks about the options' metrics that no case has.
 
     An ini file's rules, and a shard's, may rightly be for cases that another run selects.
     """
     had = {name for case in cases for name in case.metrics}
     had.update(PEAK_MEMORY for case in cases if case.simulation)
-    limited = {values.limit(text).name for text in config.getoption("hw_limit") or ()}
-    given = {values.threshold(text)[0] for text in config.getoption("hw_threshold") or ()}
+    limited = {values.limit(text).name for text in options.typed.get("--hw-limit", ())}
+    given = {values.threshold(text)[0] for text in options.typed.get("--hw-threshold", ())}
     if options.count:  # Rules for speed are left to the runs that time.
         had.update(x for x in METRICS.all if x not in limited)
     fatal = set() if options.shard else limited | (given - METRICS.all.keys())
