@@ -65,7 +65,9 @@ def diagnose(
         steps = len(launch.warmup_seconds) + len(launch.step_seconds)
         steps = max([steps, *(watch.steps for watch in candidate.watches)])
         in_workers = _in_workers(reference, candidate, gained)
-        lines += in_workers or (culprits.in_memory(old, new, gained, steps) if new else [])
+        # Memory that grows in a worker also slows the steps that wait for that worker.
+        lines = in_workers + lines
+        lines += culprits.in_memory(old, new, gained, steps) if new and not in_workers else []
     if not (lines or causes) and (new or _job_profiles(candidate)):
         causes = ["cause not found"]
     return judgement.model_copy(update={"culprits": lines, "causes": list(dict.fromkeys(causes))})

@@ -36,7 +36,7 @@ def in_workers(old: Sequence[Stack], new: Sequence[Stack], gained: float) -> lis
     return [
         Culprit(
             source=stack.frames[-1],
-            cost=f"worker processes grew there by {quantity('B', round(was), now)}",
+            cost=f"worker processes grew in that function by {quantity('B', round(was), now)}",
         )
         for stack, was, now in sorted(changes, key=lambda x: x[1] - x[2])[:_SHOWN_LINES]
         if now - was >= _LEAST_SHARE * gained

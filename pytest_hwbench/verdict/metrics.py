@@ -47,7 +47,8 @@ class Pair:
 
     @property
     def is_exact(self) -> bool:
-        return len(set(self.old.launches)) == len(set(self.new.launches)) == 1
+        is_steady = len(set(self.old.launches)) == len(set(self.new.launches)) == 1
+        return is_steady and len(self.new.launches) > 1
 
     @property
     def is_positive(self) -> bool:

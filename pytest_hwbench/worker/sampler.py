@@ -223,7 +223,9 @@ class Sampler:
         if main is None or off_cpu < self.period / 2:
             return off_cpu
         within = None if hook else _within(main)
-        self._samples.append(((self._positions(main) + hook, within, False), off_cpu, 0))
+        positions = self._positions(main) + hook
+        grown_bytes = self._growth() if positions and self._is_child else 0
+        self._samples.append(((positions, within, False), off_cpu, grown_bytes))
         return 0.0
 
     def _positions(self, frame: FrameType) -> tuple[Position, ...]:
