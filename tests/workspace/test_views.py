@@ -210,15 +210,15 @@ def test_doctor_says_what_the_machine_gives(machine):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("/work/app", "/m/app"),
-        ("--config=/work/app/a.json", "--config=/m/app/a.json"),
-        ("/work/app/lib:/work/app", "/m/app/lib:/m/app"),
-        ('{"path": "/work/app"}', '{"path": "/m/app"}'),
-        ("file:///work/app/data", "file:///m/app/data"),
-        ("/work/app-2", "/work/app-2"),
-        ("/work/app 2/file", "/work/app 2/file"),
-        ("/mnt/work/app", "/mnt/work/app"),
+        ("/srv/app", "/m/app"),
+        ("--config=/srv/app/a.json", "--config=/m/app/a.json"),
+        ("/srv/app/lib:/srv/app", "/m/app/lib:/m/app"),
+        ('{"path": "/srv/app"}', '{"path": "/m/app"}'),
+        ("file:///srv/app/data", "file:///m/app/data"),
+        ("/srv/app-2", "/srv/app-2"),
+        ("/srv/app 2/file", "/srv/app 2/file"),
+        ("/mnt/srv/app", "/mnt/srv/app"),
     ],
 )
 def test_relocation(text, expected):
-    assert Relocation({Path("/work/app"): Path("/m/app")})(text) == expected
+    assert Relocation({Path("/srv/app"): Path("/m/app")})(text) == expected

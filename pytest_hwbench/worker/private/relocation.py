@@ -15,7 +15,7 @@ class Relocation:
         self._moves = {str(old): str(new) for old, new in moves.items()}
         longest_first = sorted(self._moves, key=len, reverse=True)
         folders = "|".join(map(re.escape, longest_first))
-        # Neither `/mnt/work/app` nor `/work/app-2` is in `/work/app`.
+        # Neither `/mnt/srv/app` nor `/srv/app-2` is in `/srv/app`.
         self._pattern = re.compile(rf"(?:(?<=file://)|(?<![\w./~-]))({folders})(?=$|[/:,;'\"\]}}])")
 
     def __call__(self, value: T) -> T:
