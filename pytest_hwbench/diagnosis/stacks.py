@@ -89,7 +89,9 @@ class _Search:
             return innermost
         excess = after - share * self.after
         chance = math.sqrt((before + after) * self.sample_seconds)
-        return excess >= max(growth.added * (1 - share) / 2, _LEAST_DEVIATIONS * chance)
+        # Where a line has most of the time, the rest has too few samples to make the excess sure.
+        is_sure = (growth.added if share >= 0.5 else excess) >= _LEAST_DEVIATIONS * chance
+        return is_sure and excess >= growth.added * (1 - share) / 2
 
 
 def _leaves(old: list[Stack], new: list[Stack], depth: int, level: int = 0) -> Iterator[Growth]:

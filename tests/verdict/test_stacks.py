@@ -71,3 +71,8 @@ def test_a_worker_is_charged_no_more_than_the_wait_for_it():
 def test_the_parts_never_exceed_the_whole(seconds):
     new = dict(zip(USUAL, seconds, strict=True))
     assert sum(found(USUAL, new).values()) <= max(0, sum(seconds) - 12) + 1e-5
+
+
+def test_a_line_that_had_most_of_the_time_is_named_when_it_grows():
+    old, new = stacks({"f:sleep": 0.5, "g:rest": 0.09}), stacks({"f:sleep": 3.6, "g:rest": 0.2})
+    assert [x.frames[-1].text for x in grown_lines(old, new, 0.01)] == ["sleep"]
