@@ -99,6 +99,7 @@ def result_of(
         fallbacks=sorted(runner.fallbacks),
         telemetry=runner.telemetry,
         host_share=round(fmean(*shares), 3) if shares else None,
+        computing_share=_computing_share(runner),
         probes={name: rounded(seconds) for name, seconds in probes.items()},
         probed_apart=apart,
         watch=watch,
@@ -190,6 +191,12 @@ def _stacks(runner: Runner, hosts: Sequence[str]) -> JobProfile:
         host=host_of(rank, len(waits), hosts),
         others_wait_seconds=rounded(median(sorted(waits)[1:] or waits) - waits[rank]),
     )
+
+
+def _computing_share(runner: Runner) -> float | None:
+    if runner.side.job.case.traits.is_accelerator or not runner.timed_seconds:
+        return None
+    return round(min(1.0, runner.computed_seconds / runner.timed_seconds), 2)
 
 
 def _stretches(runner: Runner) -> Stretches:

@@ -105,6 +105,8 @@ class Runner:
         self.telemetry: Telemetry | None = None
         self.lone_thread = True
         """Whether one thread did all the work of the timed steps."""
+        self.timed_seconds = self.computed_seconds = 0.0
+        """The length of the timed turns, and the busiest rank's time on the CPU in them."""
         self.waited_outside: list[bool] = []
         """For each timed turn, whether a thread was left waiting for a disk or a network."""
         self.wall_ends: list[float] = []
@@ -330,6 +332,8 @@ class Runner:
             self.lone_thread &= all(turn.lone_thread for turn in turns)
             self.token_seconds += [step for turn in turns for step in turn.token_seconds]
             self.waited_outside.append(self.progress.waits_outside)
+            self.timed_seconds += max(sum(turn.ends[-1:]) for turn in turns)
+            self.computed_seconds += max(turn.cpu_seconds for turn in turns)
         if self.warmup_steps or self.side.job.whole:
             found = max((turn.recompilations for turn in turns), key=len)
             self.recompilations += [Recompilation(**asdict(each)) for each in found]

@@ -196,6 +196,8 @@ class Launch(Record):
 
     It is near 1 where the host's speed bounds the case, and near 0 where the card's does.
     """
+    computing_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    """On a CPU, the share of the timed steps in which the busiest rank computed."""
     watch: Watch | None = None
     """Its whole job. The fields above are then of the steps that both sides have."""
     stretches: Stretches | None = None

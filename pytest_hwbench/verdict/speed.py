@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import stdev
+from statistics import fmean, stdev
 
 from pytest_hwbench.records.judgement import Change, Judgement, Verdict
 from pytest_hwbench.records.measurement import Environment, Launch, Measurement, typical
@@ -104,8 +104,10 @@ def judge_stored(
     # The baseline's share, since the machine's slowness moves the candidate's.
     share = candidate.host_share if baseline.host_share is None else baseline.host_share
 
+    follows = _share_that_follows_probes(old, new, share)
+
     def speed(side: list[Launch], net_of: Sequence[str] = ()) -> Estimate:
-        speeds = [timing.speed(x) - machine_speed(x.probes, net_of, share) for x in side]
+        speeds = [timing.speed(x) - follows * machine_speed(x.probes, net_of, share) for x in side]
         if noise := timing.assumed_of(side):
             return Estimate.assuming(speeds, noise)
         machine = 0.0 if net_of else stdev(machine_speed(x.probes) for x in side)
@@ -145,6 +147,18 @@ def judge_stored(
         probe_weights={name: round(x, 3) for name, x in probe_weights(probes, share).items()},
         notes=notes,
     )
+
+
+def _share_that_follows_probes(
+    old: Sequence[Launch], new: Sequence[Launch], host_share: float | None
+) -> float:
+    """A job that sleeps gains nothing from a faster machine, and must not be blamed for that."""
+    before, now = (
+        fmean(machine_speed(launch.probes, host_share=host_share) for launch in side)
+        for side in (old, new)
+    )
+    shares = [x.computing_share for x in (*old, *new) if x.computing_share is not None]
+    return max(shares) if shares and now > before else 1
 
 
 def with_probes(raw: Estimate, adjusted: Estimate, threshold: float) -> Verdict:

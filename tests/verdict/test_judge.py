@@ -193,3 +193,11 @@ def test_any_times_give_an_ordered_interval_that_agrees_with_the_verdict(
 )
 def test_sampling_stops_on_a_verdict_or_the_budget(sampling, launches, seconds, verdict, over):
     assert sampling.is_over(launches, seconds, verdict) is over
+
+
+@pytest.mark.parametrize(("computing", "verdict"), [(0.02, "unchanged"), (1, "regressed")])
+def test_a_faster_machine_is_expected_to_speed_up_only_what_computes(measured, computing, verdict):
+    each_launch = {"computing_share": computing}
+    baseline = measured([0.1] * 8, each_launch=each_launch)
+    candidate = measured([0.1] * 8, [0.6] * 8, each_launch=each_launch)
+    assert judge(baseline, candidate, "stored", Policy()).verdict == verdict
