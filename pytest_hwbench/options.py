@@ -19,7 +19,8 @@ GROUPS = {
     "html json",
     "what fails": "limits memory_threshold max_slowdown profile fail_inconclusive "
     "allow_no_baseline accept approve_edits require",
-    "what is compared with": "compare_python baseline_dir baseline_ref",
+    "what is compared with": "compare_packages compare_python compare_command baseline_dir "
+    "baseline_ref no_rerun",
     "how long to measure": "watch budget total_budget time_limit timeout launches steps epochs "
     "whole_launches shard",
     "side effects": "writable",
@@ -75,6 +76,17 @@ class Options:
         "PATH",
         "fail on a regression against another interpreter's stack; --compare-ref's ref runs on it",
     )
+    compare_packages: tuple[str, ...] = _option(
+        "--compare-package",
+        "NAME==VERSION",
+        "fail on a regression against this environment with another release in it; can repeat",
+        default=(),
+    )
+    compare_command: str | None = _option(
+        "--compare-command",
+        "COMMAND",
+        "for `hwbench run`: compare speeds with another command, run side by side",
+    )
     count: bool = _option(
         "--hw-count", None, "count each step's work exactly in place of timing it; needs no GPU"
     )
@@ -83,6 +95,9 @@ class Options:
     )
     baseline_ref: str | None = _option(
         "--hw-baseline-ref", "REF", "read baselines from a git ref, and fail on edits to the gate"
+    )
+    no_rerun: bool = _option(
+        "--hw-no-rerun", None, "never settle doubt by running the baseline's commit"
     )
     approve_edits: bool = _option(
         "--hw-approve-edits", None, "allow edits to the gate, and use this tree's baselines"
@@ -116,7 +131,7 @@ class Options:
     profile: Literal["pr", "nightly"] | None = _option(
         "--hw-profile",
         "pr|nightly",
-        "whether machine-slower warns (pr, the default) or fails (nightly)",
+        "whether a machine that is slower than usual warns (pr, the default) or fails (nightly)",
         values.one_of("profile", "pr", "nightly"),
     )
     fail_inconclusive: bool = _option("--hw-fail-inconclusive", None, "fail an inconclusive case")
@@ -272,7 +287,8 @@ class Options:
 
     @property
     def paired(self) -> bool:
-        return bool(self.compare_ref or self.compare_python)
+        others = self.compare_python, self.compare_packages, self.compare_command
+        return bool(self.compare_ref or any(others))
 
     @property
     def comparing(self) -> bool:

@@ -159,6 +159,13 @@ class Project:
         return found
 
 
+@pytest.fixture(autouse=True)
+def _unknown_machine(monkeypatch, tmp_path_factory):
+    """No test sees the range of speeds that other runs have shown this machine to have."""
+    folder = tmp_path_factory.getbasetemp() / "machines" / os.urandom(8).hex()
+    monkeypatch.setenv("HWBENCH_MACHINE_DIR", str(folder))
+
+
 @pytest.fixture
 def project(pytester, monkeypatch, tmp_path, request):
     monkeypatch.setenv("HWBENCH_LOCK_DIR", str(tmp_path / "locks"))

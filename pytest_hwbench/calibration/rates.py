@@ -11,8 +11,9 @@ from statistics import median
 from scipy.stats import mannwhitneyu
 from tabulate import tabulate
 
+from pytest_hwbench.records.judgement import Method, Policy, Verdict
 from pytest_hwbench.records.measurement import Launch, Measurement
-from pytest_hwbench.records.results import CaseResult
+from pytest_hwbench.records.results import CaseResult, Rerun
 from pytest_hwbench.reports.wording import bracketed, conditions, percent
 from pytest_hwbench.values import MAX_LAUNCHES
 from pytest_hwbench.verdict import sharing
@@ -91,19 +92,35 @@ class Trial:
         reference, candidate = self.sides
         return peer.fails(reference.launches[-4:][:2], candidate.launches[-2:], threshold)
 
-    def would_catch(self, slowdown: float) -> bool:
+    @property
+    def rerun(self) -> Rerun | None:
+        return self.case.comparison.rerun if self.case.comparison else None
+
+    def would_catch(self, slowdown: float, spare: Rerun | None = None) -> bool:
         """Whether longer steps would be `regressed` by the last look, with this trial's noise.
 
-        The launches are repeated up to the limit. That keeps the error of this trial's estimate,
-        which a longer run would shrink, so the answer leans toward no.
+        A stored trial that passed at once has no rerun, and borrows a `spare` one for its noise.
         """
-        reference, candidate = sharing.sides(*self.sides) or self.sides
         method = self.case.comparison.method if self.case.comparison else "stored"
-        slower = _repeated(candidate, [_slowed(launch, slowdown) for launch in candidate.launches])
-        if method != "stored":
-            reference = _repeated(reference, reference.launches)
         policy = self.case.policy.model_copy(update={"launches": None})
-        return judge(reference, slower, method, policy).verdict == "regressed"
+        verdict = _last_look(*self.sides, method, policy, slowdown)
+        if verdict not in ("unchanged", "improved") and (rerun := self.rerun or spare):
+            verdict = _last_look(rerun.reference, rerun.candidate, rerun.method, policy, slowdown)
+        return verdict == "regressed"
+
+
+def _last_look(
+    reference: Measurement, candidate: Measurement, method: Method, policy: Policy, slowdown: float
+) -> Verdict:
+    """The verdict on longer steps, with the launches repeated up to the limit.
+
+    That keeps the error of their estimate, which a longer run would shrink.
+    """
+    reference, candidate = sharing.sides(reference, candidate) or (reference, candidate)
+    slower = _repeated(candidate, [_slowed(launch, slowdown) for launch in candidate.launches])
+    if method != "stored":
+        reference = _repeated(reference, reference.launches)
+    return judge(reference, slower, method, policy).verdict
 
 
 @dataclass(frozen=True)
@@ -122,8 +139,10 @@ class Series:
     def smallest_detectable(self) -> float | None:
         """The least added step time, up to 100%, that nine trials in ten would have caught."""
         needed = math.ceil(_DETECTION_RATE * len(self.unchanged))
+        spares = itertools.cycle([each.rerun for each in self.unchanged if each.rerun] or [None])
+        trials = list(zip(self.unchanged, spares, strict=False))
         for multiple in range(round(self.threshold / _STEP), round(1 / _STEP) + 1):
-            if sum(trial.would_catch(multiple * _STEP) for trial in self.unchanged) >= needed:
+            if sum(each.would_catch(multiple * _STEP, spare) for each, spare in trials) >= needed:
                 return multiple * _STEP
         return None
 
@@ -161,6 +180,9 @@ def calibration_report(series: Series) -> str:
         f"slowed:    {_summary(series.slowed)}",
         f"smallest slowdown caught 9 times in 10, estimated from the unchanged trials: {caught}",
     ]
+    if series.mode == "stored":
+        red = _share(trial.case.outcome == "failed" for trial in series.unchanged)
+        lines.append(f"unchanged runs that were red under the nightly profile: {red}")
     return "\n".join(lines)
 
 

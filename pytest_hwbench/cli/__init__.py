@@ -21,6 +21,7 @@ _COMMANDS = (
     "report",
     "history",
     "bisect",
+    "explain",
     "plan",
 )
 

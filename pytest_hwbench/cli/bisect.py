@@ -1,4 +1,4 @@
-"""Find the first commit at which a case got slower, or a metric got worse, by paired runs."""
+"""Find the first commit, or release of a package, at which a case got slower or worse."""
 
 import argparse
 import time
@@ -7,26 +7,28 @@ from pathlib import Path
 
 from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
-from pytest_hwbench.cli.commits import CommandPairs, CommitPairs, PytestPairs
 from pytest_hwbench.cli.invocation import Invocation
+from pytest_hwbench.cli.pairs import CommandPairs, Pairs, PytestPairs, ReleasePairs
 from pytest_hwbench.cli.workspace import keywords, workspace
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.records.results import CaseResult, MetricResult
 from pytest_hwbench.registry.metrics import FLOPS, THROUGHPUT
-from pytest_hwbench.reports.explanation import causes
+from pytest_hwbench.reports.explanation import where
 from pytest_hwbench.reports.wording import metric_change, percent, plural, worded_change
 from pytest_hwbench.workspace import git
-from pytest_hwbench.workspace.bisection import CommitRange, Mark
+from pytest_hwbench.workspace.bisection import CommitRange, Mark, ReleaseRange
+from pytest_hwbench.workspace.releases import releases_of
 
 _MARKS: dict[str | None, Mark] = {"regressed": "bad", "unchanged": "good", "improved": "good"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("good", metavar="GOOD", help="a commit at which the case is fast")
+    parser.add_argument("good", metavar="GOOD", help="a commit or release at which it is fast")
     parser.add_argument("bad", metavar="BAD", help="a later one at which it is slow")
     parser.add_argument(
-        "-k", dest="case", required=True, metavar="CASE", help="a case's id, or a part of it"
+        "-k", dest="case", metavar="CASE", help="a case's id, or a part of it; a command needs none"
     )
+    parser.add_argument("--package", metavar="NAME", help="search this package's releases")
     parser.add_argument(
         "--metric",
         type=checked(values.metric_name),
@@ -54,45 +56,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not (selection := keywords(arguments.case)):
-        raise HwbenchError("-k is empty: name a case")
-    good, bad = (git.resolve(Path.cwd(), ref) for ref in (arguments.good, arguments.bad))
     counting, words = ["--hw-count"] * arguments.hw_count, arguments.pytest_arguments or []
-    pairs: CommitPairs = PytestPairs(good.tree, [*words, *counting])
-    if words[:2] == ["hwbench", "run"]:
-        pairs = CommandPairs(good.tree, Invocation.of([*counting, *words[2:]]))
+    is_command = words[:2] == ["hwbench", "run"]
+    invocation = Invocation.of([*counting, *words[2:]]) if is_command else None
+    if not (selection := keywords(arguments.case or "")) and not is_command:
+        raise HwbenchError("-k is empty: name a case, or give a `hwbench run` command after --")
     with workspace("bisect") as scratch:
-        commits = CommitRange(good.tree, scratch)
-        count = commits.between(good.commit, bad.commit)
-        print(f"{plural(count, 'commit')}, each against {commits.describe(good.commit)}")
-        search = _Search(commits, pairs, arguments.metric, arguments.threshold)
-        whole = search.worst_case(selection, bad.commit, good.commit)
-        if whole.mark != "bad" or whole.case is None or whole.metric is None:
-            raise HwbenchError(f"BAD is not shown to be slower than GOOD: {whole.text}{whole.more}")
-        # Half way between the two values, both answers are as easy to reach.
-        metric = whole.case.metrics[whole.metric]
-        half = float(f"{abs(metric.change.estimate) / 2:.2g}") if metric.change else 1
-        own = half if metric.threshold is None else min(metric.threshold, half)
-        search = replace(search, metric=whole.metric, threshold=arguments.threshold or own)
-        case_id, by = whole.case.id, "" if whole.metric == THROUGHPUT else f" by {whole.metric}"
-        print(f"bisecting {case_id}{by}, threshold {percent(search.threshold or 0)}")
-        *skipped, first = commits.bisect(
-            good.commit, bad.commit, lambda commit: search.judge(case_id, commit, good.commit).mark
-        )
-        if skipped:
-            print("Commits were skipped, so the first slow commit is one of:")
-            print("\n".join(f"  {commits.describe(commit)}" for commit in [*skipped, first]))
+        versions: CommitRange | ReleaseRange
+        if name := arguments.package:
+            versions = ReleaseRange(name, releases_of(name))
+            good, bad = map(versions.find, (arguments.good, arguments.bad))
+            pairs: Pairs = ReleasePairs(name, invocation, [*words, *counting])
+        else:
+            old, new = (git.resolve(Path.cwd(), ref) for ref in (arguments.good, arguments.bad))
+            versions, good, bad = CommitRange(old.tree, scratch), old.commit, new.commit
+            pairs = PytestPairs(old.tree, [*words, *counting])
+            pairs = CommandPairs(old.tree, invocation) if invocation else pairs
+        search = _Search(versions, pairs, arguments.metric, arguments.threshold)
+        return _bisect(search, selection, good, bad)
+
+
+def _bisect(search: "_Search", selection: str, good: str, bad: str) -> int:
+    versions, noun = search.versions, search.versions.noun
+    print(f"{plural(versions.between(good, bad), noun)}, each against {versions.describe(good)}")
+    whole = search.worst_case(selection, bad, good)
+    if whole.mark != "bad" or whole.case is None or whole.metric is None:
+        raise HwbenchError(f"BAD is not shown to be slower than GOOD: {whole.text}{whole.more}")
+    # Half way between the two values, both answers are as easy to reach.
+    metric = whole.case.metrics[whole.metric]
+    half = float(f"{abs(metric.change.estimate) / 2:.2g}") if metric.change else 1
+    own = half if metric.threshold is None else min(metric.threshold, half)
+    search = replace(search, metric=whole.metric, threshold=search.threshold or own)
+    case_id, by = whole.case.id, "" if whole.metric == THROUGHPUT else f" by {whole.metric}"
+    print(f"bisecting {case_id}{by}, threshold {percent(search.threshold or 0)}")
+    *skipped, first = versions.bisect(
+        good, bad, lambda each: search.judge(case_id, each, good).mark
+    )
+    if skipped:
+        print(f"{noun.capitalize()}s were skipped, so the first slow {noun} is one of:")
+        print("\n".join(f"  {versions.describe(each)}" for each in [*skipped, first]))
+        if noun == "commit":
             return 1
-        parent = commits.parent(first)
-        print(f"checking it against its parent, {commits.describe(parent)}")
-        last = search.judge(case_id, first, parent, diagnose=True)
-        print(f"{first} is the first slow commit\n  {commits.describe(first)}")
-        print(f"  against its parent: {last.text}")
-        for cause in causes(last.case) if last.case else []:
-            print(f"  where: {cause}")
-        if last.mark != "bad":
-            print("  It was not shown to be slow on its own: earlier commits may share the blame.")
-    return 0
+    parent, relation = (
+        versions.parent(first),
+        "its parent" if noun == "commit" else "the one before",
+    )
+    print(f"checking it against {relation}, {versions.describe(parent)}")
+    last = search.judge(case_id, first, parent, diagnose=True)
+    print(f"{first} is the first slow {noun}{' that runs' * bool(skipped)}")
+    print(f"  {versions.describe(first)}\n  against {relation}: {last.text}")
+    for label, text in where(last.case) if last.case else []:
+        print(f"  {label and label + ':':<6} {text}")
+    if last.mark != "bad":
+        print(f"  It was not shown to be slow on its own: earlier {noun}s may share the blame.")
+    return 1 if skipped else 0
 
 
 @dataclass(frozen=True)
@@ -137,10 +154,10 @@ def _worded(name: str, metric: MetricResult) -> str:
 
 @dataclass(frozen=True)
 class _Search:
-    """Judges commits by one metric, and prints each answer."""
+    """Judges commits or releases by one metric, and prints each answer."""
 
-    commits: CommitRange
-    pairs: CommitPairs
+    versions: CommitRange | ReleaseRange
+    pairs: Pairs
     metric: str | None
     threshold: float | None
 
@@ -154,7 +171,7 @@ class _Search:
 
     def judge(self, case_id: str, commit: str, reference: str, *, diagnose: bool = False) -> _Step:
         start, name = time.monotonic(), self.metric or THROUGHPUT
-        print(f"  {self.commits.describe(commit)}", flush=True)
+        print(f"  {self.versions.describe(commit)}", flush=True)
         thresholds = {} if self.threshold is None else {name: self.threshold}
         try:
             case = self.pairs.compare(case_id, commit, reference, thresholds, diagnose=diagnose)

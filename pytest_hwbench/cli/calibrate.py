@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threshold", help="default: 2.5%% paired, 5%% stored", **percentage)  # type: ignore[arg-type]
     parser.add_argument(
         "--slowdown",
-        help="time added to a step (default: 5%% paired, 15%% stored)",
+        help="time added to a step (default: 5%% paired, 8%% stored)",
         **percentage,  # type: ignore[arg-type]
     )
     parser.add_argument(
@@ -41,7 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how old a baseline must be before it is compared with (default: 600)",
     )
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep every run's results there")
+    parser.add_argument(
+        "--keep",
+        type=Path,
+        metavar="DIR",
+        help="keep every run's results there, and use the baselines that were kept",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     experiments = [
         Experiment(mode, arguments.threshold or threshold, arguments.slowdown or slowdown)
-        for mode, threshold, slowdown in (("paired", 0.025, 0.05), ("stored", 0.05, 0.15))
+        for mode, threshold, slowdown in (("paired", 0.025, 0.05), ("stored", 0.05, 0.08))
         if arguments.mode in (mode, "both")
     ]
     words, interpreter = arguments.pytest_arguments, as_python_m()

@@ -19,7 +19,7 @@ from pytest_hwbench.records.files import (
     unknown_fields,
     write_record,
 )
-from pytest_hwbench.records.judgement import Policy
+from pytest_hwbench.records.judgement import Judgement, Policy
 from pytest_hwbench.records.measurement import Key, Measurement, Observation
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult, Comparison, Results, is_named
@@ -142,22 +142,32 @@ def _policy(case: CaseResult, arguments: argparse.Namespace, *, paired: bool) ->
 
 def _again(side: Measurement | Count, before: Comparison, policy: Policy) -> Comparison:
     """The same two sides, under other rules."""
-    how = policy, before.method, before.against
+    how, rerun = (policy, before.method, before.against), before.rerun
+    if rerun:
+        paired = judge.compare(rerun.reference, rerun.candidate, policy, rerun.method, "")
+        rerun = rerun.model_copy(
+            update={"judgement": _with_kept(paired.judgement, rerun.judgement)}
+        )
     if isinstance(side, Count) and before.reference_count:
         comparison = counts.compare(before.reference_count, side, *how)
     elif isinstance(side, Measurement) and before.reference:
-        comparison = judge.compare(before.reference, side, *how)
+        comparison = judge.compare(before.reference, side, *how, rerun)
     else:
         return before
-    diffs = {x.source: x.diff for x in before.judgement.culprits}
-    culprits = [
-        x.model_copy(update={"diff": diffs.get(x.source)}) for x in comparison.judgement.culprits
-    ]
-    kept = unknown_fields(before.judgement) | {"culprits": culprits}
-    judgement = comparison.judgement.model_copy(update=kept)
-    return comparison.model_copy(
-        update=unknown_fields(before) | {"judgement": judgement, "source": before.source}
-    )
+    kept = {name: getattr(before, name) for name in ("source", "edited", "no_rerun")}
+    judgement = _with_kept(comparison.judgement, before.judgement)
+    return comparison.model_copy(update=unknown_fields(before) | kept | {"judgement": judgement})
+
+
+def _with_kept(judgement: Judgement, before: Judgement) -> Judgement:
+    """With what only the run itself could see: the sources' files, and the machine's past."""
+    known = {(each.source.file, each.source.line): each for each in before.culprits}
+    culprits = []
+    for culprit in judgement.culprits:
+        old = known.get((culprit.source.file, culprit.source.line), culprit)
+        culprits.append(culprit.model_copy(update={"source": old.source, "diff": old.diff}))
+    kept = {"culprits": culprits, "machine": before.machine}
+    return judgement.model_copy(update=unknown_fields(before) | kept)
 
 
 def _against_stored(side: Measurement | Count, stored: Stored, policy: Policy) -> Comparison:

@@ -13,11 +13,12 @@ from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.cli.arguments import Parser, checked
 from pytest_hwbench.cli.ini_file import IniFile
 from pytest_hwbench.cli.typed_command import TypedCommand
-from pytest_hwbench.engine.request import Request
+from pytest_hwbench.engine.request import OtherSide, Request
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.options import GROUPS, OUTPUT_FLAGS, Options
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.records.baselines import file_name
+from pytest_hwbench.records.results import Source
 from pytest_hwbench.registry.devices import DEVICES
 from pytest_hwbench.session import settings
 from pytest_hwbench.session.parameters import CaseParameters, expand
@@ -30,6 +31,7 @@ from pytest_hwbench.workspace.side import Interpreter, Side
 
 _MARKER_ARGUMENTS = ("device", "precision", "world_size", "nodes", "batch_size", "variant")
 _PUBLIC = [spec for spec in settings.FIELDS if spec.metadata["help"] != argparse.SUPPRESS]
+_SHOWN = [*GROUPS["the usual options"].split(), "compare_packages", "compare_command", "accept"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual = parser.add_argument_group("the usual options")
     for spec in _PUBLIC:
         flag, metavar, text = (spec.metadata[key] for key in ("flag", "metavar", "help"))
-        is_shown = spec.name in [*GROUPS["the usual options"].split(), "accept"]
+        is_shown = spec.name in _SHOWN
         how: dict[str, Any] = {
             "action": "append" if spec.default == () else "store",
             "metavar": metavar,
@@ -188,21 +190,38 @@ class Invocation:
     def requests(self, repository: Repository) -> Requests:
         return Requests(self.id, self.parameters, self.options, repository, time.monotonic())
 
-    def request(self, requests: Requests) -> Request:
-        typed, parameters = self.command, self.parameters
-        command = Command(
+    def other_command(self, request: Request) -> OtherSide | None:
+        """`--compare-command`'s side."""
+        if not (text := self.options.compare_command):
+            return None
+        try:
+            typed = TypedCommand.of(shlex.split(text))
+        except (HwbenchError, ValueError) as error:
+            raise HwbenchError(f"--compare-command: {error}") from None
+        if typed.words == self.command.words:
+            raise HwbenchError(
+                "--compare-command is the same command, so nothing would be compared"
+            )
+        name = shlex.join(redaction.redact_command(typed.words))
+        job = replace(request.side.job, command=self._to_run(typed))
+        return OtherSide.like(request, f"`{name}`", Source(command=name), job=job)
+
+    def _to_run(self, typed: TypedCommand) -> Command:
+        return Command(
             words=typed.words,
             arguments=typed.arguments,
             bare=typed.is_bare,
-            starts_ranks=typed.is_bare and parameters.world_size > 1,
-            any_world=not parameters.names_world_size,
+            starts_ranks=typed.is_bare and self.parameters.world_size > 1,
+            any_world=not self.parameters.names_world_size,
         )
+
+    def request(self, requests: Requests) -> Request:
         # The project stays as it was, so a slower case's traces go to our own cache.
         traces = cache_folder() / "traces" / file_name(str(self.options.root))
         interpreter = replace(
             Interpreter.here(), path=self.import_path, rootdir=str(self.options.root)
         )
-        return requests.request(interpreter, traces, command=command)
+        return requests.request(interpreter, traces, command=self._to_run(self.command))
 
 
 def in_checkout(side: Side, checkout: Checkout, label: str | None) -> Side:

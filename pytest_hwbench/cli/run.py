@@ -100,25 +100,26 @@ class _Run:
 
     def _gate(self, requests: Requests, progress: Progress) -> CaseResult:
         request = self._invocation.request(requests)
+        against = requests.against(request, partial(self._side_in_ref, request.side))
         return gate.run(
             request,
             self._machines.hosts,
-            requests.against(request, partial(self._side_in_ref, request.side)),
+            self._invocation.other_command(request) or against,
             show=progress.show,
             on_round=partial(setattr, self, "_so_far"),
             deadline=requests.deadline,
         )
 
     @contextmanager
-    def _side_in_ref(self, ours: Side) -> Iterator[Side | None]:
-        repository, file = self._repository, self._invocation.command.file
+    def _side_in_ref(self, ours: Side, repository: Repository) -> Iterator[Side | None]:
+        file = self._invocation.command.file
         if file and not repository.ref_has(file):
             yield None
             return
         repository.checkout.check_tree_is_what_runs(Interpreter.here())
         with repository.checkout.kept_apart():
             side = in_checkout(ours, repository.checkout, repository.ref_label)
-            python = self._options.compare_python
+            python = repository.other_python
             yield replace(side, interpreter=side.interpreter.on_python(python)) if python else side
 
     def finish(self, case: CaseResult) -> int:

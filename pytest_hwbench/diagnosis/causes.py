@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from statistics import median
 
 from pytest_hwbench.diagnosis import culprits, sites
-from pytest_hwbench.diagnosis.stacks import scaled
+from pytest_hwbench.diagnosis.libraries import Sampled, grown_call, is_upgraded
+from pytest_hwbench.diagnosis.stacks import own_seconds
 from pytest_hwbench.diagnosis.timeline import Timeline, milliseconds
 from pytest_hwbench.records.judgement import Culprit, Judgement
 from pytest_hwbench.records.measurement import POWER_CAP, Measurement
@@ -15,7 +16,6 @@ from pytest_hwbench.records.profile import (
     Phase,
     Profile,
     Recompilation,
-    Stack,
 )
 from pytest_hwbench.registry.metrics import (
     FIRST_STEP,
@@ -24,6 +24,7 @@ from pytest_hwbench.registry.metrics import (
     METRICS,
     PEAK_MEMORY,
 )
+from pytest_hwbench.worker.sampler import JOB_PERIOD, PROFILE_PERIOD
 
 # Shares of the time that a step gained.
 _RANK_SHARE = 0.5
@@ -42,35 +43,38 @@ def diagnose(
 ) -> Judgement:
     """Add culprits and causes. `slower_steps` is whether throughput fell by its threshold."""
     causes = [*_compilations(reference, candidate), *_throttling(reference, candidate)]
-    timeline = Timeline.of(reference, candidate)
-    lines = _in_job(reference, candidate, judgement, slower_steps=slower_steps)
-    if timeline and slow_job_metric(judgement) == JOB_SECONDS:
-        causes += timeline.describe(_seconds_gained(judgement, JOB_SECONDS))
     causes[:0] = _slow_rank_in_job(reference, candidate, judgement)
-    old, new = reference.profile, candidate.profile
+    timeline, when = Timeline.of(reference, candidate), []
+    if timeline and slow_job_metric(judgement) == JOB_SECONDS:
+        when = list(timeline.describe(_seconds_gained(judgement, JOB_SECONDS)))
+    lines, in_library = _in_job(reference, candidate, judgement, slower_steps=slower_steps)
+    old, new, in_phases = reference.profile, candidate.profile, []
     seconds = _step_seconds(reference, candidate, judgement, timeline, slower_steps)
-    if old and new and seconds and _total(old) and _total(new):
+    if old and new and seconds and _total(old) and _total(new) and _is_vague(lines, candidate):
         on_cpu = candidate.key.hardware.is_cpu
         in_steps = culprits.in_steps(old, new, *seconds, on_cpu=on_cpu)
-        if _is_vague(lines, candidate):
-            lines = in_steps or lines
-            causes += _in_steps(old, new, *seconds, on_cpu=on_cpu, named=bool(lines))
+        lines = in_steps or lines
+        if on_cpu or not in_steps:
+            in_library = in_library or _in_profiled_library(reference, candidate, seconds, lines)
+        else:
+            in_library = None  # The stacks showed only where the host waits for the device.
+        named = bool(lines or in_library)
+        in_phases = _in_steps(old, new, *seconds, on_cpu=on_cpu, named=named)
     if seconds and old and new and old.counts and new.counts:
         lines, more = _counted(old.counts, new.counts, lines)
-        causes += more
+        in_phases += more
     if slower_steps or slow_job_metric(judgement):
         lines = culprits.recompiled(_recompilations(reference), _recompilations(candidate), lines)
+    if in_library:
+        lines = [in_library, *lines] if is_upgraded(in_library.package) else [*lines, in_library]
     if gained := memory_gained(judgement):
-        launch = candidate.launches[0]
-        steps = len(launch.warmup_seconds) + len(launch.step_seconds)
-        steps = max([steps, *(watch.steps for watch in candidate.watches)])
         in_workers = _in_workers(reference, candidate, gained)
         # Memory that grows in a worker also slows the steps that wait for that worker.
-        lines = in_workers + lines
-        lines += culprits.in_memory(old, new, gained, steps) if new and not in_workers else []
-    if not (lines or causes) and (new or _job_profiles(candidate)):
-        causes = ["cause not found"]
-    return judgement.model_copy(update={"culprits": lines, "causes": list(dict.fromkeys(causes))})
+        lines = in_workers + lines + ([] if in_workers else _in_rank(reference, candidate, gained))
+    if not (lines or causes or in_phases) and (new or _job_profiles(candidate)):
+        in_phases = ["cause not found"]
+    found = list(dict.fromkeys([*causes, *when, *in_phases]))
+    return judgement.model_copy(update={"culprits": lines, "causes": found})
 
 
 def needs_profile(
@@ -82,7 +86,9 @@ def needs_profile(
         return True
     if not (slower_steps or late_slow_step(reference, candidate)):
         return False
-    return _is_vague(_in_job(reference, candidate, judgement, slower_steps=slower_steps), candidate)
+    lines, in_library = _in_job(reference, candidate, judgement, slower_steps=slower_steps)
+    is_in_torch = in_library is None or str(in_library.package).startswith("torch ")
+    return _is_vague(lines, candidate) and (is_in_torch or not candidate.key.hardware.is_cpu)
 
 
 def late_slow_step(reference: Measurement, candidate: Measurement) -> int | None:
@@ -140,29 +146,74 @@ def _job_profiles(side: Measurement) -> list[JobProfile]:
 
 def _in_job(
     reference: Measurement, candidate: Measurement, judgement: Judgement, *, slower_steps: bool
-) -> list[Culprit]:
-    """The lines that grew in the parts of the job that did."""
+) -> tuple[list[Culprit], Culprit | None]:
+    """The project's lines that grew in the parts of the job that did, and a library's."""
     old, new = _job_profiles(reference), _job_profiles(candidate)
     name, timeline = slow_job_metric(judgement), Timeline.of(reference, candidate)
     if not (old and new and (name or slower_steps)):
-        return []
+        return [], None
     gained = _seconds_gained(judgement, name) if name else 0
     start_up = bool(timeline and timeline.has_slower_start_up(gained))
     in_start_up = timeline.start_up[1] - timeline.start_up[0] if timeline and start_up else 0
     later = slower_steps or (name == JOB_SECONDS and in_start_up < _START_UP_SHARE * gained)
     with_ending = bool(name and candidate.watches[0].compares_ending)
 
-    def stacks(profiles: list[JobProfile]) -> list[Stack]:
-        found = []
+    def sampled(profiles: list[JobProfile]) -> Sampled:
+        parts = []
         for profile in profiles:
             # A baseline may have been followed for more steps, or fewer.
             share = new[0].step_count / profile.step_count if profile.step_count else 1
-            found += profile.start_up if start_up else []
-            found += scaled(profile.steps, 1 if with_ending else share) if later else []
-            found += profile.ending if later and with_ending else []
-        return scaled(found, 1 / len(profiles))
+            factors = {
+                "start_up": start_up,
+                "steps": later * (1 if with_ending else share),
+                "ending": later and with_ending,
+            }
+            parts += [
+                (Sampled(getattr(profile, x), profile.libraries.get(x, [])), factor / len(profiles))
+                for x, factor in factors.items()
+                if factor
+            ]
+        return Sampled.joined(parts)
 
-    return culprits.in_job(stacks(old), stacks(new))
+    before, now = sampled(old), sampled(new)
+    lines = culprits.in_job(before.stacks, now.stacks)
+    environments = reference.environment, candidate.environment
+    return lines, grown_call(before, now, environments, lines, sample_seconds=JOB_PERIOD)
+
+
+def _in_profiled_library(
+    reference: Measurement,
+    candidate: Measurement,
+    seconds: tuple[float, float],
+    lines: list[Culprit],
+) -> Culprit | None:
+    """`seconds` are a step's on each side. The samples give only each function's share of it."""
+    sides, factor = [], 0.0
+    for profile, step_seconds in zip((reference.profile, candidate.profile), seconds, strict=True):
+        if not (profile and own_seconds(profile.stacks)):
+            return None
+        factor = step_seconds / own_seconds(profile.stacks)
+        sides.append(Sampled.joined([(Sampled(profile.stacks, profile.libraries), factor)]))
+    environments, period = (reference.environment, candidate.environment), PROFILE_PERIOD * factor
+    return grown_call(
+        sides[0], sides[1], environments, lines, sample_seconds=period, unit=" per step"
+    )
+
+
+def _in_rank(reference: Measurement, candidate: Measurement, gained: float) -> list[Culprit]:
+    """Tensors that a step makes are followed exactly. Other memory is known by when it rose."""
+    old, new, launch = reference.profile, candidate.profile, candidate.launches[0]
+    steps = len(launch.warmup_seconds) + len(launch.step_seconds)
+    steps = max([steps, *(watch.steps for watch in candidate.watches)])
+    found = culprits.in_memory(old, new, gained, steps) if new else []
+    if old and new and old.set_up:
+        found = found or culprits.in_ranks(old.set_up, new.set_up, gained, "during set-up")
+    before, now = _job_profiles(reference), _job_profiles(candidate)
+    if before and now and before[0].phases and candidate.key.hardware.is_cpu:
+        for part, when in (("start_up", "during set-up"), ("steps", "after the start-up")):
+            stacks = getattr(before[0], part), getattr(now[0], part)
+            found = found or culprits.in_ranks(*stacks, gained, when)
+    return found
 
 
 def _in_workers(reference: Measurement, candidate: Measurement, gained: float) -> list[Culprit]:
@@ -282,7 +333,13 @@ def _operators(old: Profile, new: Profile, phase: Phase, gained: float, whole: f
         calls = f" ({before.calls:g} -> {operator.calls:g} calls)"
         return f"{operator.name} {added}{calls * (before.calls != operator.calls)}"
 
-    grown = [x for x in new.operators if x.phase == phase and growth(x) >= _OPERATOR_SHARE * gained]
+    def stands_out(operator: Operator) -> bool:
+        """One that only slowed with everything else is no cause, unless it is most of the step."""
+        before = operator.seconds - growth(operator)
+        even = gained * before / _total(old)
+        return growth(operator) >= max(_OPERATOR_SHARE * gained, min(1.5 * even, 0.8 * gained))
+
+    grown = [x for x in new.operators if x.phase == phase and stands_out(x)]
     share = whole / max(whole, sum(map(growth, grown)))
     return list(map(text, sorted(grown, key=growth, reverse=True)[:_SHOWN_OPERATORS]))
 

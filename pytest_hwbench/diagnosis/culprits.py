@@ -22,10 +22,23 @@ def in_job(old: Sequence[Stack], new: Sequence[Stack]) -> list[Culprit]:
 
 def in_workers(old: Sequence[Stack], new: Sequence[Stack], gained: float) -> list[Culprit]:
     """The lines at which child processes, such as a loader's workers, took the bytes `gained`."""
+    before, after = ([x for x in side if x.background] for side in (old, new))
+    return _took_memory(before, after, gained, "worker processes grew in that function by")
+
+
+def in_ranks(old: Sequence[Stack], new: Sequence[Stack], gained: float, when: str) -> list[Culprit]:
+    """The lines at which a rank's own memory rose by the bytes `gained`."""
+    before, after = ([x for x in side if not x.background] for side in (old, new))
+    return _took_memory(before, after, gained, f"the memory that it takes {when} is")
+
+
+def _took_memory(
+    old: Sequence[Stack], new: Sequence[Stack], gained: float, text: str
+) -> list[Culprit]:
     before, after = ([x for x in side if x.grown_bytes > 0 and x.frames] for side in (old, new))
     changes = [
         (
-            group[0],
+            max(group, key=lambda x: x.grown_bytes),
             sum(x.grown_bytes * share for x, share in was),
             sum(x.grown_bytes for x in group),
         )
@@ -34,10 +47,7 @@ def in_workers(old: Sequence[Stack], new: Sequence[Stack], gained: float) -> lis
         )
     ]
     return [
-        Culprit(
-            source=stack.frames[-1],
-            cost=f"worker processes grew in that function by {quantity('B', round(was), now)}",
-        )
+        Culprit(source=stack.frames[-1], cost=f"{text} {quantity('B', round(was), now)}")
         for stack, was, now in sorted(changes, key=lambda x: x[1] - x[2])[:_SHOWN_LINES]
         if now - was >= _LEAST_SHARE * gained
     ]
@@ -103,23 +113,25 @@ def recompiled(
         if index == 0 or culprit.source.function == source.function:
             calls_it = source.function.rpartition(".")[2] in culprit.source.text
             if calls_it or culprit.source.function == source.function:
-                joined = Culprit(source=source, cost=f"{culprit.cost}; {text}")
+                cost = f"{culprit.cost}; {text}"
+                joined = Culprit(source=source, cost=cost, seconds=culprit.seconds)
                 return [*found[:index], joined, *found[index + 1 :]]
-    return [*found, Culprit(source=source, cost=text)]
+    return [*found, Culprit(source=source, cost=text, seconds=worst.seconds)]
 
 
 def _culprit(growth: Growth, unit: str) -> Culprit:
     *callers, source = growth.frames
-    cost = _seconds(growth.before, growth.after) + unit
+    cost = seconds_changed(growth.before, growth.after) + unit
     if growth.whole_function:
-        cost += f", and {_seconds(*growth.whole_function)} with other lines of that function"
+        cost += f", and {seconds_changed(*growth.whole_function)} with other lines of that function"
     if growth.background:
         cost += ", in a worker or thread that the steps wait for"
     # A comprehension has a frame of its own, on its function's line.
     outside = [*{str(x): x for x in reversed(callers) if x.function != source.function}.values()]
     if outside[1:] and outside[-1].function == "<module>":
         outside.pop()
-    return Culprit(source=source, cost=cost, callers=outside[:_SHOWN_CALLERS])
+    seconds = round(growth.added, 6)
+    return Culprit(source=source, cost=cost, seconds=seconds, callers=outside[:_SHOWN_CALLERS])
 
 
 def _by_operators(
@@ -139,8 +151,8 @@ def _by_operators(
         room -= added
         same = (x for x in old.lines if identity(x.source) == identity(line.source))
         detail = _operators(next(same, None), line, drift)
-        cost = f"{_seconds(was, was + added)} per step{detail}"
-        yield Culprit(source=line.source, cost=cost), detail
+        cost = f"{seconds_changed(was, was + added)} per step{detail}"
+        yield Culprit(source=line.source, cost=cost, seconds=round(added, 6)), detail
 
 
 def _operators(old: LineProfile | None, new: LineProfile, drift: float) -> str:
@@ -156,7 +168,7 @@ def _operators(old: LineProfile | None, new: LineProfile, drift: float) -> str:
     backward = new.backward_seconds / drift - (old.backward_seconds if old else 0) > added / 2
     return (
         f", most of all in {grown('operators')[0]}"
-        + (f" of {module}" if module else "")
+        + (f" of {module}" if module.strip("*") else "")
         + ", in the backward pass" * backward
     )
 
@@ -170,7 +182,7 @@ def _changes(
         yield max(after, key=size), was, sum(map(size, after))
 
 
-def _seconds(before: float, after: float) -> str:
+def seconds_changed(before: float, after: float) -> str:
     """Samples don't give more than three digits of the larger figure."""
     digits = 2 - int(f"{max(before, after):e}".partition("e")[2])
     return quantity("s", round(before, digits), round(after, digits))

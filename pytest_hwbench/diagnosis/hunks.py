@@ -7,24 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_hwbench.records.profile import Line
-from pytest_hwbench.records.results import Comparison
 
 _CONTEXT_LINES = 2
 _SHOWN_LINES = 24
+_LINE_CHARACTERS = 200
 _MODULE_REACH = 10
 """Code outside any function counts as touched by a change that is this many lines away."""
 
 
-def with_hunks(comparison: Comparison, old_tree: Path | None, new_tree: Path) -> Comparison:
-    """Give each named line the part of the diff that touches it, if the other side is a ref."""
-    if old_tree is None:
-        return comparison
-    culprits = [
-        each.model_copy(update={"diff": hunk(old_tree, new_tree, [each.source, *each.callers])})
-        for each in comparison.judgement.culprits
-    ]
-    judgement = comparison.judgement.model_copy(update={"culprits": culprits})
-    return comparison.model_copy(update={"judgement": judgement})
+def with_text(line: Line, tree: Path) -> Line:
+    """A library's line is sampled without its text."""
+    with suppress(OSError, SyntaxError, UnicodeError, IndexError):
+        text = _read(tree / line.file)[line.line - 1].strip()[:_LINE_CHARACTERS]
+        return line.model_copy(update={"text": text})
+    return line
 
 
 def hunk(old_tree: Path, new_tree: Path, lines: Sequence[Line]) -> str | None:

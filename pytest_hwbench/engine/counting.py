@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from pytest_hwbench.diagnosis.hunks import with_hunks
 from pytest_hwbench.engine.hosts import Hosts
 from pytest_hwbench.engine.launches import methods_of
 from pytest_hwbench.engine.measurements import RunContext
 from pytest_hwbench.engine.profiling import COUNTED_STEPS, stored_counts
 from pytest_hwbench.engine.request import Against, OtherSide, Request, StoredBaseline
 from pytest_hwbench.engine.runner import Runner
+from pytest_hwbench.engine.sources import with_sources
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.planning.measured import estimate
 from pytest_hwbench.processes.workers import WorkerError
@@ -22,7 +22,7 @@ from pytest_hwbench.records.counts import CardEstimate, Count
 from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.registry.metrics import PEAK_MEMORY
 from pytest_hwbench.verdict import counts
-from pytest_hwbench.worker.protocol import Order, RankCounts, Turn
+from pytest_hwbench.worker.protocol import Order, RankCounts, Ready, Turn
 from pytest_hwbench.workspace.side import Side
 
 _WARMUP_STEPS = 3
@@ -57,6 +57,8 @@ class Counting:
         is_python = command and (command.bare or Path(command.words[0]).name.startswith("python"))
         if command and command.any_world and not is_python:
             self._leased = replace(case, world_size=self._allocation.most_ranks)
+        self._ready: list[Ready] = []
+        """Of each side that has been counted."""
         self._steps = request.steps or max(2, COUNTED_STEPS // case.layout.accumulation)
 
     def run(self, against: Against) -> CaseResult:
@@ -90,11 +92,8 @@ class Counting:
                 comparison = counts.compare(
                     reference, count, self._request.policy, "paired-launches", str(theirs.label)
                 )
-                ref = theirs.interpreter.ref
-                comparison = with_hunks(
-                    comparison, ref.export if ref else None, side.interpreter.files
-                )
                 comparison = comparison.model_copy(update={"source": other.source})
+                comparison = with_sources(comparison, [side, theirs], self._ready)
         return counts.conclude(count, comparison, self._request.policy)
 
     def _count(self, side: Side, steps: int | None = None) -> Count:
@@ -106,6 +105,7 @@ class Counting:
             self._check_values_are_idle(side, steps, found.counts)
         runner, turn, case = found.runner, found.turn, side.job.case
         work = runner.work
+        self._ready.append(runner.ready)
         if side.label == self._request.side.label:
             self._context = RunContext.of(self._request, self._host, runner.ready.world_size)
         if side.job.runs_alone:

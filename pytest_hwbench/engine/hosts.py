@@ -1,6 +1,7 @@
 """The machines that a run's cases go to."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Hosts(ExitStack):
     def __init__(self, settings: HostSettings | None = None) -> None:
         super().__init__()
         self.settings = settings or HostSettings()
+        self.probe_errors: defaultdict[str, list[float]] = defaultdict(list)
+        """By the kind of device, those of the cases that showed the machine to be slower."""
         self._counting_cards: dict[str, SimulatedGpus] = {}
         self._servers = ServerPool()
 

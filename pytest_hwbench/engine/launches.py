@@ -175,17 +175,20 @@ def _stacks(runner: Runner, hosts: Sequence[str]) -> JobProfile:
     parts = runner.samples
     waits = [0.0] * len(parts["start_up"].ranks)
     for samples in parts.values():
-        for rank, stacks in enumerate(samples.ranks):
-            waits[rank] += sum(x.seconds for x in stacks if x.within in ("backward", "collective"))
+        for rank, each in enumerate(samples.ranks):
+            inside = [x for x in each.stacks if x.within in ("backward", "collective")]
+            waits[rank] += sum(stack.seconds for stack in inside)
     rank = waits.index(min(waits))
     stacks_by_part = {
-        part: stored_stacks([*samples.ranks[rank], *samples.others])
+        part: stored_stacks([*samples.ranks[rank].stacks, *samples.others])
         for part, samples in parts.items()
     }
     return JobProfile(
         start_up=stacks_by_part["start_up"],
         steps=stacks_by_part.get("steps", []),
         ending=stacks_by_part.get("ending", []),
+        libraries={part: samples.ranks[rank].libraries for part, samples in parts.items()},
+        phases=parts["steps"].ranks[rank].phases if "steps" in parts else {},
         step_count=len(runner.steps) - 1,
         rank=rank,
         host=host_of(rank, len(waits), hosts),

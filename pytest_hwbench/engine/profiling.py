@@ -38,6 +38,7 @@ def profile_steps(
     slowest = max(range(len(ranks)), key=lambda rank: ranks[rank].own_seconds)
     fields = asdict(found[slowest])
     launches = fields.pop("kernel_launches")
+    fields["set_up"] = stored_stacks(runner.ready.allocations)
     with suppress(ScriptEnded):  # A short script may end here, and what was found stands.
         # A script's turn ends inside the optimizer's profiler range. If that range closed under the
         # next profiler, torch would write to the last one's freed memory.
@@ -45,11 +46,14 @@ def profile_steps(
         traced = runner.ask(Order(steps=steps, profile=True, origins=True))[slowest].profile
         fields["lines"] = list(map(asdict, traced.lines)) if traced else []
         if job.sampled and not job.whole:
-            runner.take_samples()
+            set_up = runner.take_samples().ranks[slowest].stacks
+            if not job.case.traits.is_accelerator:
+                fields["set_up"] = stored_stacks([x for x in set_up if x.grown_bytes >= 2**20])
             count = pacing.Pace.of(job.case.traits).sampled_steps(runner.step_seconds)
             runner.ask(Order(steps=count, sample=True))
             samples = runner.take_samples()
-            fields["stacks"] = stored_stacks([*samples.ranks[slowest], *samples.others])
+            fields["stacks"] = stored_stacks([*samples.ranks[slowest].stacks, *samples.others])
+            fields["libraries"] = samples.ranks[slowest].libraries
         if launches is not None:  # Last, since the counter stays in the worker.
             counts = runner.ask(Order(steps=min(steps, COUNTED_STEPS), count=True))[slowest].counts
             exact = {KERNEL_LAUNCHES: launches, HOST_SYNCS: fields["host_syncs"]}

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from pytest_hwbench.engine.machine_log import MachineLog
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.judgement import Judgement, Policy
 from pytest_hwbench.records.results import Comparison, Source
@@ -55,6 +57,9 @@ class StoredBaseline:
     """Compare with the case's baseline in this folder."""
 
     folder: Path
+    at_commit: "Callable[[str | None], OtherSide] | None" = None
+    """It gives the case at a baseline's commit, to settle doubt, or raises to say why it can't."""
+    machines: MachineLog | None = None
 
 
 @dataclass(frozen=True)
@@ -74,15 +79,11 @@ class OtherSide:
         )
 
     @classmethod
-    def on_interpreter(cls, request: Request, python: str) -> "OtherSide":
-        """The same code, on another interpreter's libraries."""
-        side = request.side
-        other = Side(
-            interpreter=side.interpreter.on_python(python),
-            job=replace(side.job, added_work=0),
-            label=python,
-        )
-        return cls(python, request.commit, lambda: nullcontext(other), Source(python=python))
+    def like(cls, request: Request, name: str, source: Source, **changes: Any) -> "OtherSide":
+        """The same files, with another `interpreter` or `job`."""
+        side = replace(request.side, job=replace(request.side.job, added_work=0))
+        other = replace(side, label=name, **changes)
+        return cls(name, request.commit, lambda: nullcontext(other), source)
 
 
 Against = NewBaseline | StoredBaseline | OtherSide | None

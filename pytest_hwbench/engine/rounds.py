@@ -263,7 +263,7 @@ class Rounds:
 
     def _profile_anew(self, side: Side, spec: LaunchSpec) -> SideProfile:
         # A whole job's stacks are known already.
-        job = replace(side.job, epochs=None, sampled=not self._is_whole)
+        job = replace(side.job, epochs=None, sampled=not self._is_whole, follows_allocations=True)
         try:
             with ExitStack() as stack:
                 runner = self._warmed_up(replace(side, job=job), stack)

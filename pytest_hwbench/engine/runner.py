@@ -340,6 +340,7 @@ class Runner:
         # The ranks wait for the one whose host is slowest.
         if shares := [turn.host_share for turn in turns if turn.host_share is not None]:
             self.host_shares.append((max(shares), max(sum(turn.ends[-1:]) for turn in turns)))
+        self.ready.loaded = turns[0].loaded or self.ready.loaded
         facts = self.ready.facts
         facts.notes = list(dict.fromkeys([*facts.notes, *turns[0].notes]))
         self.recorded.add([turn.recorded for turn in turns], timed=bool(self.warmup_steps))

@@ -19,7 +19,7 @@ from pytest_hwbench.records.base import Record
 from pytest_hwbench.records.files import known_part
 from pytest_hwbench.records.judgement import Outcome, Policy
 from pytest_hwbench.records.measurement import Environment, Key, Settings, Work, trim_count
-from pytest_hwbench.registry.metrics import PEAK_MEMORY, Direction, Kind
+from pytest_hwbench.registry.metrics import PEAK_MEMORY, THROUGHPUT, Direction, Kind
 
 R = TypeVar("R", bound=Record)
 MissingKind = Literal["failed", "not-run", "simulated"]
@@ -35,6 +35,18 @@ class NightlyMetric(Struct, frozen=True):
     better: Direction | None
     kind: Kind = "amount"
     threshold: float | None = None
+    verdict: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gated:
+    """What a night's comparison with a baseline found of throughput, net of the machine."""
+
+    baseline_at: datetime
+    baseline_commit: str | None
+    change: float
+    margin: float
+    has_regressed: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +68,7 @@ class NightlyResult:
     host_share: float | None = None
     metrics: dict[str, NightlyMetric] = field(default_factory=dict)
     """The gated ones that don't simply follow throughput."""
+    gated: Gated | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +131,27 @@ class _Count(Struct):
     """A trend reads nothing of a `Count`."""
 
 
+class _Change(Struct):
+    """A `Change`."""
+
+    estimate: Annotated[float, Meta(gt=-1)]
+    high: float
+
+
+class _Baseline(Struct):
+    """The fields of a comparison's reference that a trend reads."""
+
+    recorded_at: _Moment
+    commit: str | None = None
+
+
+class _Comparison(Struct):
+    """The fields of a `Comparison` that a trend reads."""
+
+    method: str
+    reference: _Baseline | None = None
+
+
 class _Case(Struct):
     """The fields of a `CaseResult` that a trend reads."""
 
@@ -131,6 +165,8 @@ class _Case(Struct):
     policy: _Policy = _Policy()
     measurement: _Measurement | None = None
     count: _Count | None = None
+    adjusted_change: _Change | None = None
+    comparison: _Comparison | None = None
 
 
 class _Results(Struct):
@@ -192,6 +228,21 @@ def _night(case: _Case, measurement: _Measurement) -> NightlyResult:
         work=_shared(Work, measurement.work),
         host_share=median(shares) if shares else None,
         metrics=_gated(case),
+        gated=_against_baseline(case),
+    )
+
+
+def _against_baseline(case: _Case) -> Gated | None:
+    comparison, change = case.comparison, case.adjusted_change
+    if not (comparison and comparison.method == "stored" and comparison.reference and change):
+        return None
+    throughput = case.metrics.get(THROUGHPUT)
+    return Gated(
+        baseline_at=comparison.reference.recorded_at,
+        baseline_commit=comparison.reference.commit,
+        change=change.estimate,
+        margin=change.high - change.estimate,
+        has_regressed=bool(throughput and throughput.verdict == "regressed"),
     )
 
 

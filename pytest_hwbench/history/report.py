@@ -47,11 +47,34 @@ def findings(trend: Trend) -> list[Finding]:
     for old, new in trend.work_changes:
         headline = f"{_day(new)}: the work changed, so earlier speeds don't compare"
         dated.append((new, Finding(headline, [_commits(old, new)])))
+    if trend.buildup:
+        dated.append((trend.nights[-1], _buildup(trend)))
     return [finding for _, finding in sorted(dated, key=lambda pair: pair[0].recorded_at)]
+
+
+def _buildup(trend: Trend) -> Finding:
+    last = trend.nights[-1]
+    assert last.gated
+    headline = (
+        f"{_day(last)}: regressed, {-last.gated.change:.1%} slower than the baseline of "
+        f"{last.gated.baseline_at:%Y-%m-%d}, from {plural(len(trend.buildup), 'night')}"
+    )
+    details = [
+        f"{_day(each.night)}: about {signed(each.change)}, "
+        + (
+            f"commits {each.since}..{each.night.commit}"
+            if each.since != each.night.commit
+            else "with no new commit"
+        )
+        for each in trend.buildup
+    ]
+    return Finding(headline, details)
 
 
 def state(trend: Trend) -> str:
     alarms = [f"still {-trend.slowdown:.1%} slower"] if trend.slowdown else []
+    if trend.buildup and not trend.slowdown:
+        alarms.append("regressed last night")
     alarms += [f"{name} still worse" for name in trend.worse_metrics]
     if trend.gap:
         alarms.append(gap_state(trend.gap))
@@ -84,6 +107,8 @@ def trend_commands(trend: Trend) -> list[tuple[str, str]]:
     if trend.worse_metrics and not since:
         since = trend.others[trend.worse_metrics[0]].since
     good = _commit(since or trend.nights[0]) or "GOOD"
+    if trend.buildup and not since:
+        good = (trend.buildup[0].since or good).removesuffix("+")
     bad = _commit(trend.nights[-1]) or "BAD"
     options = options_for(key)
     return [
@@ -112,7 +137,7 @@ def gap_story(gap: Gap) -> str:
 
 
 def history_headline(history: History) -> str:
-    slower = sum(trend.slowdown is not None for trend in history.trends)
+    slower = sum(bool(trend.slowdown or trend.buildup) for trend in history.trends)
     files = plural(len(history.archive.runs), "results file")
     damaged = len(history.archive.damaged)
     failing = sum(gap.kind == "failing" for gap in history.gaps)
@@ -199,6 +224,7 @@ def _trend_json(trend: Trend) -> dict[str, object]:
         "shifts": [_shift_json(shift) for shift in trend.shifts],
         "metrics": {name: _metric_json(name, other) for name, other in trend.others.items()},
         "work_changes": work_changes,
+        "buildup": [{**_night_json(x.night), "change": x.change} for x in trend.buildup],
     }
 
 
@@ -314,7 +340,8 @@ def _commits(before: NightlyResult, after: NightlyResult) -> str:
 
 def _changed(shift: ChangePoint) -> list[str]:
     on_cpu = shift.after.key.hardware.is_cpu
-    return shift.after.environment.changes_since(shift.before.environment, on_cpu=on_cpu)
+    old, new = shift.before.environment, shift.after.environment
+    return list(map(str, new.differences_since(old, on_cpu=on_cpu)))
 
 
 def _day(night: NightlyResult) -> str:

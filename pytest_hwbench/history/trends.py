@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pytest_hwbench.history.archive import Archive
+from pytest_hwbench.history.buildup import Contribution, contributions
 from pytest_hwbench.history.gaps import SAME_NIGHT, Gap, gaps
 from pytest_hwbench.history.outline import NightlyResult
 from pytest_hwbench.history.shifts import BLOCK, MIN_RUN, WINDOW, Signal, Values
@@ -65,6 +66,8 @@ class Trend:
     gap: Gap | None = None
     others: dict[str, "Trend"] = field(default_factory=dict)
     """The trends of the other gated metrics that moved. Their nights' speeds are scores."""
+    buildup: list[Contribution] = field(default_factory=list)
+    """If the last night regressed against its baseline, the nights that this came from."""
 
     @property
     def since(self) -> NightlyResult | None:
@@ -89,7 +92,7 @@ class Trend:
 
     @property
     def is_worse(self) -> bool:
-        return bool(self.slowdown or self.worse_metrics)
+        return bool(self.slowdown or self.worse_metrics or self.buildup)
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,10 @@ def history(
             continue
         kept = nights[-last:] if last else nights
         others = dict(_metric_trends(kept))
-        trends.append(replace(trend(kept, threshold), gap=gap_of.get(key), others=others))
+        # With a threshold of its own, a search is not bound by the nights' verdicts.
+        buildup = [] if threshold else contributions(kept)
+        found_now = trend(kept, threshold)
+        trends.append(replace(found_now, gap=gap_of.get(key), others=others, buildup=buildup))
     trends.sort(key=_worst_first)
     return History(archive, trends, found, sorted(left_out))
 

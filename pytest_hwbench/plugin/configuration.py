@@ -66,13 +66,16 @@ def check_flags(config: pytest.Config, words: list[str]) -> None:
 def read_options(config: pytest.Config) -> Options:
     settings.check_names(config._get_unknown_ini_keys())
     root = _project_root(config)
-    return settings.read_options(
+    options = settings.read_options(
         config.getoption,
         partial(_ini, config),
         root=root,
         start=config.invocation_params.dir,
         ini_folder=config.inipath.parent if config.inipath else root,
     )
+    if options.compare_command:
+        raise HwbenchError("--compare-command is for `hwbench run`, which has a command to compare")
+    return options
 
 
 def _ini(config: pytest.Config, name: str) -> Any:

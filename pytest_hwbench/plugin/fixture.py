@@ -116,9 +116,7 @@ class Hwbench:
             request = make_request()
             if self._options.describe_to:
                 describe(request, hosts.settings, self._options.describe_to)
-            in_ref = partial(
-                side_in_ref, self._item, self._options, requests.repository, request.side
-            )
+            in_ref = partial(side_in_ref, self._item, self._options, request.side)
             against = requests.against(request, in_ref)
         except HwbenchError as error:
             return CaseResult(id=requests.id, outcome="failed", error=str(error))
@@ -166,7 +164,12 @@ class Hwbench:
             folded = bool(case.comparison and terminal and terminal.isatty)
             pytest.fail(wrapped(explanation, folded), pytrace=False)
         if case.outcome == "warned":
-            self._warn(explanation.partition("\n")[0])
+            # pytest joins equal warnings, and the summary has one report of the machine.
+            is_machine = case.verdict == "machine-slower"
+            first = explanation.partition("\n")[0]
+            self._warn(
+                "the machine is slower than it was for the baseline" if is_machine else first
+            )
         if measurement is None:
             return Result(
                 id=case.id,

@@ -1,4 +1,4 @@
-"""What a case is in `--compare-ref`'s ref."""
+"""What a case is in another ref."""
 
 import os
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def keep_described(
 
 @contextmanager
 def side_in_ref(
-    item: pytest.Item, options: Options, repository: Repository, ours: Side
+    item: pytest.Item, options: Options, ours: Side, repository: Repository
 ) -> Iterator[Side | None]:
     """The other ref's side of a case, or None if the case is new."""
     config, checkout, case = item.config, repository.checkout, ours.job.case
@@ -60,8 +60,8 @@ def side_in_ref(
         job = replace(side.job, threads=ours.job.threads)
         # It is not for the ref's own settings to say which of the user's files may change.
         interpreter = replace(side.interpreter, writable=options.writable)
-        if options.compare_python:
-            interpreter = interpreter.on_python(options.compare_python)
+        if repository.other_python:
+            interpreter = interpreter.on_python(repository.other_python)
         yield replace(side, job=job, interpreter=interpreter)
 
 

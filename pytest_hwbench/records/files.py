@@ -18,6 +18,7 @@ MAX_FILE_BYTES = 512 * 2**20
 _SHOWN_ERRORS = 3
 _DRAFT_PREFIX = ".hwbench-draft-"
 _HEAD_CHARACTERS = 4096
+_ON_ONE_LINE = {"frames", "source", "digest"}
 # Each kind of output: its name in a message, and how such a file begins.
 _OUTPUTS = {
     "results": ("a results file", r"\{"),
@@ -31,6 +32,7 @@ _OUTPUTS = {
         r'\[\s*(\]|\{.*"lower is better")',
     ),
     "health": ("a health report", r'\{\s*"format": ?\d+,\s*"created_at": ?"[^"]*",\s*"simulated":'),
+    "traces": ("an explanation of traces", r'\{\s*"traces":'),
     "history": ("a file of findings", r'\{\s*"format": ?\d+,\s*"series":'),
 }
 
@@ -175,7 +177,7 @@ def check_writable(folder: Path) -> None:
 def _layout(value: Any, indent: str) -> str:
     """Indented JSON with each list of numbers, or stack, on one line, which keeps a diff short."""
     inner = indent + "  "
-    if isinstance(value, dict) and value and not {"frames", "source"} & value.keys():
+    if isinstance(value, dict) and value and not _ON_ONE_LINE & value.keys():
         lines = [f"{inner}{json.dumps(k)}: {_layout(v, inner)}" for k, v in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and isinstance(value[0], dict):

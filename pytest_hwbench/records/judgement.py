@@ -43,6 +43,8 @@ class Policy(Record):
     fail_inconclusive: bool = False
     allow_no_baseline: bool = False
     waived: bool = False
+    expects_other_work: bool = False
+    """Whether two commands are compared, so that only their speeds are gated."""
     launches: PositiveInt | None = None
     """How many launches were taken, if that was fixed in advance."""
     thresholds: dict[str, Annotated[float, Field(ge=0, le=10)]] = Field(default_factory=dict)
@@ -93,10 +95,43 @@ class MetricJudgement(Record):
     """Whether it would have regressed, had a second launch shown the same."""
 
 
+class Parts(Record):
+    """A change in throughput since a baseline, by what caused it."""
+
+    code: Change
+    libraries: Change | None = None
+    """None if their versions are the same."""
+    machine: Change | None = None
+    """None if the probes can't tell it from the libraries' part, which then includes it."""
+
+
+class MachineState(Record):
+    """How a machine's speed compares with that of its own earlier runs."""
+
+    standing: Literal["unknown", "usual", "outside", "persists", "fault"]
+    evidence: str
+
+
+class Package(Record):
+    """An installed library, with its version on each side."""
+
+    name: str
+    before: str | None = None
+    after: str | None = None
+
+    def __str__(self) -> str:
+        versions = dict.fromkeys(filter(None, [self.before, self.after]))
+        return f"{self.name} {' -> '.join(versions)}".rstrip()
+
+
 class Culprit(Record):
-    """A line of the project's code that a regression was traced to."""
+    """A line that a regression was traced to."""
 
     source: Line
+    package: Package | None = None
+    """None for the project's own code."""
+    seconds: float | None = None
+    """The time that it added: to the job or, if its cost says so, to a step."""
     cost: str
     """What it cost before and after, in words."""
     callers: list[Line] = Field(default_factory=list)
@@ -105,7 +140,7 @@ class Culprit(Record):
     """The hunk that touches its function or, failing that, a caller."""
 
     def __str__(self) -> str:
-        return f"{self.source}: {self.cost}"
+        return f"{f'{self.package}, ' if self.package else ''}{self.source}: {self.cost}"
 
 
 class Judgement(Record):
@@ -114,7 +149,10 @@ class Judgement(Record):
     verdict: Verdict
     change: Change | None = None
     adjusted_change: Change | None = None
-    """With the machine's own change, as the probes show it, taken out."""
+    """With the machine's own change taken out, as the probes or a rerun show it."""
+    parts: Parts | None = None
+    """Known if the baseline's commit was run again."""
+    machine: MachineState | None = None
     metrics: dict[str, MetricJudgement] = Field(default_factory=dict)
     probe_changes: dict[str, float] = Field(default_factory=dict)
     """The relative change in each probe's speed."""

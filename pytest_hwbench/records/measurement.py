@@ -97,6 +97,22 @@ class Work(Record):
     """What an operation says of one rank's call."""
 
 
+class Difference(Record):
+    """Something that differs between two sides. A side that lacks it has None."""
+
+    name: str
+    before: str | None = None
+    after: str | None = None
+    kind: Literal["package", "switch", "variable", "arguments", "setting", "file", "machine"]
+    diff: str | None = None
+    """Of a file, which has no values."""
+
+    def __str__(self) -> str:
+        if self.kind == "file":
+            return self.name
+        return f"{self.name} {self.before or 'none'} -> {self.after or 'none'}"
+
+
 class Environment(Record):
     """Recorded and shown when it differs, but not part of the key."""
 
@@ -108,25 +124,38 @@ class Environment(Record):
     stack: dict[str, str]
     variables: dict[str, str] | None = None
     """Environment variables from an allow-list."""
+    switches: dict[str, str] = {}
+    """torch's global settings."""
+    distributions: dict[str, str] = {}
+    """The names that pip knows the stack's packages by, where those are others."""
 
-    def changes_since(self, old: "Environment", *, on_cpu: bool) -> list[str]:
-        """For example `torch 2.13.0 -> 2.14.1`."""
+    def differences_since(self, old: "Environment", *, on_cpu: bool) -> list[Difference]:
         before, now = (each._facts(on_cpu) for each in (old, self))
         # A library that only one side happened to load says nothing.
         names = [name for name in now if name in before]
         if old.variables is not None and self.variables is not None:
             names += sorted(old.variables.keys() ^ self.variables.keys())
         return [
-            f"{name} {before.get(name) or 'none'} -> {now.get(name) or 'none'}"
+            Difference(
+                name=name, before=before.get(name), after=now.get(name), kind=self._kind(name)
+            )
             for name in names
             if before.get(name) != now.get(name)
         ]
 
-    def _facts(self, on_cpu: bool) -> dict[str, object]:
-        facts = self.stack | self.model_dump(include={"host", "kernel", "driver", "threads"})
-        return (
-            facts | (self.variables or {}) | ({} if on_cpu else {"devices": ",".join(self.devices)})
-        )
+    def _facts(self, on_cpu: bool) -> dict[str, str | None]:
+        machine = {"host": self.host, "kernel": self.kernel, "driver": self.driver}
+        devices = {} if on_cpu else {"devices": ",".join(self.devices)}
+        chosen = {"threads": str(self.threads), **(self.variables or {}), **self.switches}
+        return {**self.stack, **machine, **chosen, **devices}
+
+    def _kind(self, name: str) -> Literal["package", "switch", "variable", "machine"]:
+        if name in self.switches:
+            return "switch"
+        if name in ("host", "kernel", "driver", "devices"):
+            return "machine"
+        is_variable = name not in self.stack or (name.isupper() and "_" in name)
+        return "variable" if is_variable else "package"
 
 
 class Telemetry(Record):

@@ -8,6 +8,7 @@ from pytest_hwbench.records.base import Amount, Record
 from pytest_hwbench.worker.protocol import Within
 
 Phase = Literal["input", "forward", "backward", "optimizer", "communication"]
+JobPhase = Literal[Phase, "evaluation", "checkpoints", "other"]
 
 
 class Operator(Record):
@@ -28,10 +29,10 @@ class Rank(Record):
 
 
 class Line(Record):
-    """A line of the project's own code."""
+    """A line of the project's own code, or of a library."""
 
     file: str
-    """From the top of the repository, if it is inside."""
+    """From the top of the repository, or from the folder that a library is installed in."""
     line: PositiveInt
     function: str
     text: str = ""
@@ -52,7 +53,25 @@ class Stack(Record):
     background: bool = False
     """Whether it ran beside the main thread, as a data loader's worker does."""
     grown_bytes: int = 0
-    """In such a worker, the memory that was gained there."""
+    """The memory that such a worker gained there, or by which a rank's peak rose there."""
+
+
+class LibraryCall(Record):
+    """The time that was sampled in one function of a library, with all that it called."""
+
+    file: str
+    function: str
+    line: PositiveInt
+    """Its costliest."""
+    span: tuple[int, int]
+    digest: int
+    """Of its bytecode, to tell whether another release has edited it."""
+    depth: Amount
+    seconds: Amount
+    inner_seconds: Amount
+    """The part in which it had called no code of the project's."""
+    caller: tuple[str, int] | None = None
+    """The project's file and line that led there."""
 
 
 class LineProfile(Record):
@@ -79,6 +98,8 @@ class Site(Record):
     backward: bool
     half: bool
     """Whether its arithmetic is in 16 bits or fewer."""
+    uploads: bool = False
+    """Whether it copies from the host to the device."""
     calls: Amount
     counts: dict[str, Amount]
     """By metric, where not zero. For the peak, these are its tensors' bytes at that moment."""
@@ -109,6 +130,10 @@ class JobProfile(Record):
     """From the end of the start-up to the script's last line."""
     ending: list[Stack] = Field(default_factory=list)
     """Of Python's exit, and of any later process."""
+    libraries: dict[str, list[LibraryCall]] = Field(default_factory=dict)
+    """The costliest functions in each of those three parts."""
+    phases: dict[JobPhase, Amount] = Field(default_factory=dict)
+    """The main thread's seconds after the start-up."""
     step_count: NonNegativeInt = 0
     rank: NonNegativeInt = 0
     host: str
@@ -129,6 +154,9 @@ class Profile(Record):
     """Its place among a watched job's steps, if it is of a later stretch than the timed steps."""
     lines: list[LineProfile] = Field(default_factory=list)
     stacks: list[Stack] = Field(default_factory=list)
+    libraries: list[LibraryCall] = Field(default_factory=list)
+    set_up: list[Stack] = Field(default_factory=list)
+    """The lines that took memory before the first step: on a GPU, the card's."""
     counts: Counts | None = None
     """On a GPU. A site has one launch per operator, and the totals have the true number."""
 

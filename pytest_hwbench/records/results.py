@@ -15,7 +15,7 @@ from pytest_hwbench.records.judgement import (
     Policy,
     Verdict,
 )
-from pytest_hwbench.records.measurement import Measurement, Observation
+from pytest_hwbench.records.measurement import Difference, Measurement, Observation
 from pytest_hwbench.records.metrics import Observed, observed
 from pytest_hwbench.registry.metrics import Direction, Kind
 
@@ -29,11 +29,23 @@ TOP_METRICS = (
 
 
 class Source(Record):
-    """What a paired run's other side was. It has a ref, an interpreter, or both."""
+    """What a paired run's other side was. A ref may go with an interpreter or with packages."""
 
     ref: str | None = None
     """As it was typed. Its commit is in the reference."""
     python: str | None = None
+    packages: list[str] = Field(default_factory=list)
+    command: str | None = None
+
+
+class Rerun(Record):
+    """A paired run of the working tree and a baseline's commit."""
+
+    method: Method
+    reference: Measurement
+    candidate: Measurement
+    judgement: Judgement
+    edited: list[Difference] = Field(default_factory=list)
 
 
 class Comparison(Record):
@@ -46,6 +58,23 @@ class Comparison(Record):
     judgement: Judgement
     reference: Measurement | None = None
     reference_count: Count | None = None
+    edited: list[Difference] = Field(default_factory=list)
+    """How the files that the job read differ, if the other side is a commit."""
+    rerun: Rerun | None = None
+    no_rerun: str | None = None
+    """Why the baseline's commit was not run, though the case was no clear pass."""
+
+
+class Cause(Record):
+    """A line that a regression was traced to, for programs."""
+
+    file: str
+    line: int
+    function: str
+    package: str | None
+    """None for the project's own code."""
+    seconds: float | None
+    """The time that it added. None if it was named for its memory or its counted work."""
 
 
 class Simulation(Record):
@@ -84,6 +113,10 @@ class CaseResult(Record):
     adjusted_change: Change | None = None
     """The same, net of the machine's own change. Only stored comparisons have it."""
     metrics: dict[str, MetricResult] = Field(default_factory=dict)
+    causes: list[Cause] = Field(default_factory=list)
+    """The likeliest first."""
+    changed: list[Difference] = Field(default_factory=list)
+    """What differs between the two sides, with what is closest to the cause first."""
     broken_limits: list[str] = Field(default_factory=list)
     """A sentence for each of the policy's limits that a metric is beyond."""
     error: str | None = None

@@ -16,6 +16,9 @@ def annotations(cases: Sequence[CaseResult]) -> list[str]:
 def _of_case(case: CaseResult) -> Iterator[str]:
     judgement = case.comparison.judgement if case.comparison else None
     for culprit in judgement.culprits if judgement else ():
+        # A library's line is no part of the pull request, and the project's that leads there is.
+        if culprit.package:
+            continue
         level = "error" if case.outcome == "failed" else "warning"
         properties = {
             "file": culprit.source.file,

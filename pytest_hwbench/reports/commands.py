@@ -2,9 +2,12 @@
 
 import shlex
 
+from pytest_hwbench.diagnosis.changes import changes
 from pytest_hwbench.records.measurement import Key
 from pytest_hwbench.records.results import CaseResult, Source
 from pytest_hwbench.verdict.work import argument_changes
+
+_NOT_FROM_PIP = ("python", "cuda", "cudnn")
 
 
 def options_for(key: Key) -> list[str]:
@@ -32,6 +35,8 @@ def reproduce(case: CaseResult, *flags: str) -> str:
     # The commit stays what it was, and a branch moves on.
     other = [f"--compare-ref={good or source.ref}"] if source.ref else []
     other += [f"--compare-python={source.python}"] if source.python else []
+    other += [f"--compare-package={each}" for each in source.packages]
+    other += [f"--compare-command={source.command}"] if source.command else []
     return alone(case, *other, *flags)
 
 
@@ -60,7 +65,30 @@ def bisect(case: CaseResult) -> str | None:
     good, bad = _good_commit(case), case.observation and case.observation.commit
     if case.verdict != "regressed" or not (good and bad) or good == bad.removesuffix("+"):
         return None
+    rerun = case.comparison.rerun if case.comparison else None
+    if rerun and rerun.judgement.verdict in ("unchanged", "improved"):
+        return None
     return _bisect_between(case, good, bad.removesuffix("+"))
+
+
+def for_packages(case: CaseResult) -> list[tuple[str, str]]:
+    """The commands, with their labels, that follow up the likeliest of the changed packages."""
+    comparison, side = case.comparison, case.observation
+    if not (comparison and side and case.verdict == "regressed"):
+        return []
+    if comparison.rerun and comparison.rerun.judgement.verdict == "regressed":
+        return []
+    packages = [x for x in changes(case) if x.kind == "package" and x.name not in _NOT_FROM_PIP]
+    if not packages:
+        return []
+    name = side.environment.distributions.get(packages[0].name, packages[0].name)
+    # An index has torch 2.9.1, and not 2.9.1+cu128.
+    good, bad = (str(x).partition("+")[0] for x in (packages[0].before, packages[0].after))
+    words = ["hwbench", "bisect", "--package", name, good, bad, *_selection(case)]
+    found = [("to find the release", shlex.join(words))] if good != bad else []
+    if found and packages[1:]:
+        found.insert(0, (f"to test {name} alone", alone(case, f"--compare-package={name}=={good}")))
+    return found
 
 
 def for_failure(case: CaseResult, record_command: str) -> list[tuple[str, str]]:
@@ -71,21 +99,26 @@ def for_failure(case: CaseResult, record_command: str) -> list[tuple[str, str]]:
         return [*found, ("Bisect", search)]
     if has_other_arguments(case):  # No commit is to blame.
         return [*found, ("Accept", record_command)]
-    if case.verdict == "machine-slower":
-        found.append(("Check the machine", "hwbench health"))
-    good = _good_commit(case) or "GOOD"
-    if case.observation and case.observation.commit == f"{good}+":
+    # Only a command that can show something is offered: a commit is never bisected with itself.
+    good, bad = _good_commit(case), case.observation and case.observation.commit
+    if good and bad == f"{good}+":
         found.append(("See the change", shlex.join(["git", "diff", good])))  # It is uncommitted.
-    elif case.verdict != "no-baseline":
-        found.append(("Bisect", bisect(case) or _bisect_between(case, good, "HEAD")))
+    elif command := bisect(case):
+        found.append(("Bisect", command))
+    found += [(label.removeprefix("to ").capitalize(), x) for label, x in for_packages(case)]
     waiver = reproduce(case, f"--hw-accept={case.id}")
     return [*found, ("Accept", record_command if case.comparison.method == "stored" else waiver)]
 
 
 def _bisect_between(case: CaseResult, good: str, bad: str) -> str:
+    return shlex.join(["hwbench", "bisect", good, bad, *_selection(case)])
+
+
+def _selection(case: CaseResult) -> list[str]:
+    """What tells `hwbench bisect` the case."""
     words = _words(case)
     rest = words if words[0] == "hwbench" else [words[1].partition("::")[0], *words[2:]]
-    return shlex.join(["hwbench", "bisect", good, bad, "-k", case.id, "--", *rest])
+    return ["-k", case.id, "--", *rest]
 
 
 def _words(case: CaseResult) -> list[str]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from pytest_hwbench.records.results import CaseResult, Results
-from pytest_hwbench.reports import overview
+from pytest_hwbench.reports import machines, overview
 from pytest_hwbench.reports.evidence import cautions_of, observations_of
 from pytest_hwbench.reports.explanation import deserves_explaining
+from pytest_hwbench.reports.one_run import one_run_report
 from pytest_hwbench.reports.scaling import scaling_series
 from pytest_hwbench.reports.wording import (
     clipped,
@@ -69,6 +70,7 @@ def markdown(results: Results) -> str:
     sections = [
         _Section("### Errors\n", [_block(error) for error in results.errors], "error"),
         _edits(results),
+        _Section("### Machines\n", [_block(str(x)) for x in machines.reports(cases)], "machine"),
         _Section(
             "### What happened, and why\n",
             [_block(overview.explanation(case)) for case in cases if deserves_explaining(case)],
@@ -76,6 +78,11 @@ def markdown(results: Results) -> str:
         ),
         _table(cases),
         _metrics(cases),
+        _Section(
+            "### Where the time goes\n",
+            [_block(text) for text in map(one_run_report, cases) if text],
+            "breakdown",
+        ),
     ]
     # Short sections go first, whole, and the long ones share what they leave.
     room = LIMIT - _size(opening) - _CUT_NOTE_ROOM
@@ -134,8 +141,8 @@ def _edits(results: Results) -> _Section:
 
 
 def _table(cases: Sequence[CaseResult]) -> _Section:
-    machines = {key.hardware for case in cases if (key := overview.key_of(case))}
-    rows = [_row(case, name_machine=len(machines) > 1) for case in cases]
+    kinds = {key.hardware for case in cases if (key := overview.key_of(case))}
+    rows = [_row(case, name_machine=len(kinds) > 1) for case in cases]
     names = [name for name in max(rows, key=len, default={}) if any(r.get(name) for r in rows)]
     head = f"{_line(names)}\n{_line(['--:' if name in _FIGURES else '---' for name in names])}"
     lines = [_line([row.get(name) or "" for name in names]) for row in rows]

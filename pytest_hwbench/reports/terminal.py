@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from pytest_hwbench.records.results import CaseResult, Results
+from pytest_hwbench.reports import machines
 from pytest_hwbench.reports.evidence import cautions_of, observations_of
 from pytest_hwbench.reports.explanation import deserves_explaining
+from pytest_hwbench.reports.one_run import one_run_report
 from pytest_hwbench.reports.overview import (
     EDIT_KINDS,
     accept_command,
@@ -46,10 +48,15 @@ def results_report(
 ) -> str:
     """All that saved results have to say."""
     cases = results.cases
-    explained = [case for case in cases if deserves_explaining(case)]
+    explained = [
+        case
+        for case in cases
+        if deserves_explaining(case) or (verbose and machines.is_about_the_machine(case))
+    ]
     parts = [
         mixed_commits(cases),
         *(explanation(case, record_command(case), verbose=verbose) for case in explained),
+        *map(str, machines.reports(cases)),
         "\n".join(remarks([case for case in cases if not deserves_explaining(case)])),
         "\n".join([*edit_lines(results), *(f"hwbench: ERROR: {x}" for x in results.errors)]),
     ]
@@ -102,6 +109,7 @@ def remarks(cases: Sequence[CaseResult]) -> list[str]:
         for case in cases
         for text in [*(f"{k}: {v}" for k, v in observations_of(case)), *cautions_of(case)]
     ]
+    lines += filter(None, map(one_run_report, cases))
     if count := sum(case.simulated for case in cases):
         lines.append(f"{plural(count, 'case')} ran on a simulated GPU, which gives no speed")
     if skipped := [case for case in cases if case.outcome == "not-run"]:

@@ -6,13 +6,14 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from pytest_hwbench.engine.machine_log import MachineLog
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.options import EVERY_CASE, OUTPUT_FLAGS, Options
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.files import FORMAT, check_writable, is_stream, write_record
 from pytest_hwbench.records.results import CaseResult, Edit, Results, Shard, is_named
 from pytest_hwbench.redaction import redact
-from pytest_hwbench.reports import outputs, terminal
+from pytest_hwbench.reports import machines, outputs, terminal
 from pytest_hwbench.reports.annotations import annotations
 from pytest_hwbench.reports.explanation import deserves_explaining
 from pytest_hwbench.reports.tables import wrapped
@@ -95,6 +96,8 @@ class Ledger:
             fatal, others = unmatched_names(options, cases)
             errors += fatal
             self._remarks += others
+        if options.compare_baseline or options.save_baseline:
+            MachineLog().learn(cases)
         self._remarks += review.remarks
         edits = self._unwaived(review.edits)
         if not (errors or causes or failed) and otherwise:
@@ -129,6 +132,8 @@ class Ledger:
             line(wrapped(remark))
         for remark in self._remarks:
             line(wrapped(remark), yellow=True)
+        for report in machines.reports(cases):
+            line(wrapped(str(report)), red=report.fails, yellow=not report.fails)
         for text in self._edit_lines:
             line(text, red=self.has_unapproved_edits)
         if os.environ.get("GITHUB_ACTIONS") == "true":

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pytest_hwbench.engine.machine_log import MachineLog
 from pytest_hwbench.engine.request import (
     Against,
     Deadline,
@@ -29,6 +31,9 @@ _CONDITIONS = (
     *("--hw-steps", "--hw-hosts", "--hw-launcher", "--hw-simulate", "--hw-threshold"),
     *("--baseline-dir", "--hw-writable"),
 )
+
+SideInRef = Callable[[Repository], AbstractContextManager[Side | None]]
+"""It gives a case's side in a repository's other ref, or None if the ref has no such case."""
 
 
 class Requests:
@@ -85,17 +90,25 @@ class Requests:
             regression_traces=regression_traces,
         )
 
-    def against(
-        self, request: Request, side_in_ref: Callable[[], AbstractContextManager[Side | None]]
-    ) -> Against:
+    def against(self, request: Request, side_in: SideInRef) -> Against:
         options, repository = self.options, self.repository
+
+        def at_commit(commit: str | None) -> OtherSide:
+            return OtherSide(f"commit {commit}", commit, partial(side_in, repository.at(commit)))
+
         if options.compare_baseline:
-            return StoredBaseline(repository.baseline_dir())
+            rerun = None if options.no_rerun else at_commit
+            return StoredBaseline(repository.baseline_dir(), rerun, MachineLog())
+        source = Source(
+            ref=options.compare_ref,
+            python=options.compare_python,
+            packages=list(options.compare_packages),
+        )
         if options.compare_ref:
-            source = Source(ref=options.compare_ref, python=options.compare_python)
-            return OtherSide(
-                options.compare_ref, repository.revision.commit[:10], side_in_ref, source
-            )
-        if options.compare_python:
-            return OtherSide.on_interpreter(request, options.compare_python)
+            commit = repository.revision.commit[:10]
+            return OtherSide(options.compare_ref, commit, partial(side_in, repository), source)
+        if python := repository.other_python:
+            interpreter = request.side.interpreter.on_python(python)
+            name = " ".join(source.packages) or python
+            return OtherSide.like(request, name, source, interpreter=interpreter)
         return NewBaseline(options.baseline_dir) if options.save_baseline else None

@@ -57,7 +57,7 @@ class Machines(ExitStack):
 
 
 class Repository(ExitStack):
-    """The project's git repository, and the one other ref that a run looks at."""
+    """The project's git repository, and one other ref that a run looks at."""
 
     def __init__(self, options: Options, start: Path, arguments: Sequence[str] = ()) -> None:
         """`start` is the working folder, and `arguments` are pytest's."""
@@ -65,14 +65,17 @@ class Repository(ExitStack):
         self._start = start
         self._arguments = arguments
         self._options = options
+        self._at_commits: dict[str, Repository] = {}
         # As pytest started, before any test's fixtures changed them.
         self._environ = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST")}
         self._import_path = list(sys.path)
         self._added_options = self._environ.pop("PYTEST_ADDOPTS", "")
 
     def check(self) -> None:
-        """Refuse a ref that can't be found before any case runs."""
+        """Refuse a ref or a release that can't be found before any case runs."""
         options = self._options
+        if options.compare_packages:
+            self.other_python  # noqa: B018 - it raises for a release that can't be installed
         if not (options.compare_ref or options.baseline_ref):
             return
         flag = "--compare-ref" if options.compare_ref else "--hw-baseline-ref"
@@ -88,7 +91,32 @@ class Repository(ExitStack):
     def commit(self) -> str | None:
         from pytest_hwbench.workspace import git
 
-        return git.current_commit(self._options.root)
+        return git.current_commit(self._options.root, apart_from=self._options.baseline_dir)
+
+    @cached_property
+    def other_python(self) -> str | None:
+        """The other side's interpreter, if it has one of its own."""
+        if not self._options.compare_packages:
+            return self._options.compare_python
+        from pytest_hwbench.workspace.releases import Environment
+
+        try:
+            return Environment.other_than_ours(self._options.compare_packages).python
+        except HwbenchError as error:
+            raise HwbenchError(f"--compare-package: {error}") from None
+
+    def at(self, commit: str | None) -> "Repository":
+        """The same, with a baseline's commit as its other ref. An error says how to mend it."""
+        from pytest_hwbench.workspace import git
+
+        revision = git.recorded_revision(self._options.root, commit)
+        if revision.commit not in self._at_commits:
+            other = self.enter_context(Repository(self._options, self._start, self._arguments))
+            other._environ, other._import_path = self._environ, self._import_path
+            other._added_options = self._added_options
+            other.revision, other.ref_label = revision, "the baseline's commit"
+            self._at_commits[revision.commit] = other
+        return self._at_commits[revision.commit]
 
     @cached_property
     def revision(self) -> "Revision":
@@ -113,12 +141,12 @@ class Repository(ExitStack):
     def ref_interpreter(self) -> "Interpreter":
         return self.checkout.interpreter(self._start, self._environ, self._import_path)
 
-    @property
+    @cached_property
     def ref_label(self) -> str:
         return f"{self._options.compare_ref} ({self.revision.commit[:7]})"
 
     def ref_has(self, file: Path) -> bool:
-        """Whether `--compare-ref`'s ref has a case's file."""
+        """Whether the ref has a case's file."""
         theirs = self.checkout.moved(file)
         if not theirs.is_relative_to(self.checkout.folder):
             raise HwbenchError(

@@ -37,7 +37,7 @@ class Review:
 
 def shared_stack(options: Options, repository: Repository, cases: list[CaseResult]) -> list[str]:
     """Describe a change of requirements that went unmeasured."""
-    if options.compare_python:
+    if repository.other_python:
         return []
     tree, root, ref = repository.revision.tree, options.root, options.compare_ref
     paired = [case for case in cases if case.comparison and case.comparison.reference]
@@ -48,7 +48,7 @@ def shared_stack(options: Options, repository: Repository, cases: list[CaseResul
     return [
         f"both sides ran on one environment, so this was not measured: {'; '.join(changes)}.\n"
         f"Install each side's requirements in an environment of its own, and name that of {ref} "
-        "with --compare-python."
+        "with --compare-python, or name its releases with --compare-package."
     ]
 
 

@@ -19,6 +19,7 @@ def policy_of(case_id: str, parameters: CaseParameters, options: Options) -> Pol
     given = {name: getattr(options, name, None) for name in Policy.model_fields} | {
         "threshold": thresholds.pop(None, None),
         "thresholds": thresholds,
+        "expects_other_work": bool(options.compare_command),
         "memory_threshold": options.memory_threshold or options.count * _COUNTED_MEMORY_THRESHOLD,
         "limits": list(dict.fromkeys(map(str, [*options.limits, *parameters.limits]))),
         "waived": any(name == EVERY_CASE or is_named(case_id, name) for name in options.accept),

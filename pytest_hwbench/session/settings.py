@@ -13,7 +13,15 @@ from pytest_hwbench.errors import HwbenchError, nearest
 from pytest_hwbench.options import OUTPUT_FLAGS, Options
 from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
 
-_MODES = ("save_baseline", "compare_baseline", "compare_ref", "compare_python")
+_MODES = {
+    "save_baseline": "--save-baseline",
+    "compare_baseline": "--compare-baseline",
+    "compare_ref": "--compare-ref",
+    "compare_python": "--compare-python",
+    "compare_packages": "--compare-package",
+    "compare_command": "--compare-command",
+}
+_COMBINED_MODES = (["--compare-ref", "--compare-python"], ["--compare-ref", "--compare-package"])
 # Under these, Neuron only compiles, and a step's outputs are fake.
 _COMPILE_ONLY_VARIABLES = ("NEURON_EXTRACT_GRAPHS_ONLY", "TORCH_NEURONX_COMPILE_ONLY")
 FIELDS = [spec for spec in fields(Options) if spec.metadata]
@@ -62,7 +70,7 @@ def read_options(
     """
     found: dict[str, Any] = {"baseline_dir": root / "baselines"}
     typed = {}
-    mode_given = any(given(mode) for mode in _MODES)
+    mode_given = any(given(name_of(flag)) for flag in _MODES.values())
     for spec in FIELDS:
         flag, parse = spec.metadata["flag"], spec.metadata["parse"]
         value, base = given(name_of(flag)), start
@@ -134,8 +142,8 @@ def _writable(value: str, base: Path) -> str:
 
 
 def _check_modes(options: Options, fewest_launches: int) -> None:
-    chosen = [f"--{mode.replace('_', '-')}" for mode in _MODES if getattr(options, mode)]
-    if len(chosen) > 1 and chosen != ["--compare-ref", "--compare-python"]:
+    chosen = [flag for mode, flag in _MODES.items() if getattr(options, mode)]
+    if len(chosen) > 1 and chosen not in _COMBINED_MODES:
         raise HwbenchError(
             f"{' and '.join(chosen)} can't be combined. To make baselines of a comparing run, "
             "give it --hw-json and pass that file to `hwbench accept`"
@@ -147,11 +155,13 @@ def _check_modes(options: Options, fewest_launches: int) -> None:
     for flag, given in (("--hw-epochs", options.epochs), ("--hw-precompile", options.precompile)):
         if options.count and given:
             raise HwbenchError(f"--hw-count and {flag} can't be combined")
+    if options.count and options.compare_command:
+        raise HwbenchError("--compare-command compares speeds, and --hw-count measures none")
     if options.baseline_ref and not options.compare_baseline:
         raise HwbenchError("--hw-baseline-ref needs --compare-baseline")
     if options.accept and options.compare_baseline:
         raise HwbenchError(
-            "--hw-accept waives failures of --compare-ref and --compare-python. "
+            "--hw-accept waives failures of a paired run, as with --compare-ref. "
             "To accept a change against stored baselines, use `hwbench accept`"
         )
     if options.launches and options.launches < fewest_launches and chosen and not options.count:

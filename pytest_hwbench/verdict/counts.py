@@ -1,6 +1,7 @@
 """Judging counted work. Counts are exact, so there is no interval, and they claim no speed."""
 
 from pytest_hwbench.diagnosis import sites
+from pytest_hwbench.diagnosis.changes import with_findings
 from pytest_hwbench.records import methods
 from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.judgement import (
@@ -81,7 +82,7 @@ def compare_stored(
 def conclude(count: Count, comparison: Comparison | None, policy: Policy) -> CaseResult:
     judgement = comparison.judgement if comparison else None
     broken = broken_limits(counted(count), policy.limits)
-    return CaseResult(
+    case = CaseResult(
         id=count.key.id,
         outcome=judge.outcome_of(judgement, policy, broken),
         peak_memory_bytes=round(count.counts.totals[PEAK_MEMORY]),
@@ -93,3 +94,4 @@ def conclude(count: Count, comparison: Comparison | None, policy: Policy) -> Cas
         simulated=count.simulated,
         count=count,
     )
+    return with_findings(case)

@@ -1,16 +1,18 @@
 """From two measurements to a verdict, and from a verdict to a test's outcome."""
 
 from pytest_hwbench.diagnosis import causes as diagnosis
+from pytest_hwbench.diagnosis.changes import with_findings
 from pytest_hwbench.diagnosis.timeline import Timeline
 from pytest_hwbench.records import methods
 from pytest_hwbench.records.judgement import Judgement, Method, Outcome, Policy
 from pytest_hwbench.records.measurement import Key, Measurement, Observation
 from pytest_hwbench.records.metrics import observed
-from pytest_hwbench.records.results import CaseResult, Comparison
+from pytest_hwbench.records.results import CaseResult, Comparison, Rerun
 from pytest_hwbench.registry.metrics import THROUGHPUT
 from pytest_hwbench.values import MIN_LAUNCHES
 from pytest_hwbench.verdict import sharing, speed, training, whole_jobs, work
 from pytest_hwbench.verdict.metrics import MetricComparison, before_of, broken_limits, worst
+from pytest_hwbench.verdict.rerun import Settling
 from pytest_hwbench.verdict.sampling import fewest_launches
 from pytest_hwbench.verdict.training import Review
 
@@ -18,7 +20,11 @@ _WARNED = ("machine-slower", "inconclusive", "no-baseline")
 
 
 def judge(
-    reference: Measurement, candidate: Measurement, method: Method, policy: Policy
+    reference: Measurement,
+    candidate: Measurement,
+    method: Method,
+    policy: Policy,
+    rerun: Rerun | None = None,
 ) -> Judgement:
     """Both sides must have been through `whole_jobs.aligned`, if they have whole jobs."""
     reference = work.recounted(reference, candidate)
@@ -27,20 +33,28 @@ def judge(
     changes = work.argument_changes(reference, candidate, method)
     if same_steps and not changes:
         changes = work.work_changes(reference, candidate)
-    if changes:
+    if changes and not policy.expects_other_work:
         return Judgement(verdict="work-changed", findings=changes)
     for side in (reference, candidate):
         if len(side.launches) < fewest_launches(side):
             lack = f"{MIN_LAUNCHES} launches per side, and one side has {len(side.launches)}"
             return Judgement(verdict="inconclusive", findings=[f"a verdict needs {lack}"])
-    review = _review(reference, candidate, policy, unlike)
-    if same_steps and (longer := whole_jobs.step_count_change(reference, candidate)):
+    longer = whole_jobs.step_count_change(reference, candidate) if same_steps else None
+    if policy.expects_other_work:
+        review = _review_of_commands(reference, candidate, [*changes, *filter(None, [longer])])
+    else:
+        review = _review(reference, candidate, policy, unlike)
+    if longer and not policy.expects_other_work:
         if len(candidate.watches) >= whole_jobs.CONFIRMING_LAUNCHES:
             return Judgement(verdict="work-changed", findings=[longer])
         review += Review([longer]).as_suspicion(whole_jobs.STEP_COUNT)
     shared = None if method == "stored" else sharing.sides(reference, candidate)
     metrics = MetricComparison(
-        *(shared or (reference, candidate)), method, policy, shared=bool(shared)
+        *(shared or (reference, candidate)),
+        method,
+        policy,
+        shared=bool(shared),
+        settling=Settling.of(reference, candidate, rerun) if rerun else None,
     )
     if changes := metrics.redefinitions():
         return Judgement(verdict="work-changed", findings=changes)
@@ -70,15 +84,29 @@ def _review(
     return review + whole_jobs.failures(reference, candidate)
 
 
+def _review_of_commands(
+    reference: Measurement, candidate: Measurement, changes: list[str]
+) -> Review:
+    """Another command is expected to train in another way, so that is only noted."""
+    if changes:
+        notes = [f"the work differs: {'; '.join(changes)}"]
+    else:
+        notes = ["the losses differ"] if training.loss_departure(reference, candidate) else []
+    return Review(notes=notes) + whole_jobs.failures(reference, candidate)
+
+
 def _by_metrics(
     reference: Measurement, candidate: Measurement, metrics: MetricComparison, review: Review
 ) -> Judgement:
     judgement, policy = metrics.throughput(), metrics.policy
     verdict = judgement.verdict
-    if verdict == "machine-slower" and _only_seems_too_slow(judgement, policy):
+    is_open = verdict == "machine-slower" and not judgement.parts
+    if is_open and _only_seems_too_slow(judgement, policy):
         verdict = "inconclusive"  # Sampling goes on until the interval decides the outcome.
     doubts = work.doubts(reference, candidate, policy.threshold, faster=verdict == "improved")
-    if THROUGHPUT in metrics.ungated:
+    if policy.expects_other_work:
+        doubts = []
+    elif THROUGHPUT in metrics.ungated:
         doubts = [
             "throughput is not gated, since the baseline's release measured it in another way"
         ]
@@ -108,15 +136,25 @@ def _by_metrics(
 
 
 def compare(
-    reference: Measurement, candidate: Measurement, policy: Policy, method: Method, against: str
+    reference: Measurement,
+    candidate: Measurement,
+    policy: Policy,
+    method: Method,
+    against: str,
+    rerun: Rerun | None = None,
 ) -> Comparison:
     reference, candidate = whole_jobs.aligned(reference, candidate)
-    judgement = judge(reference, candidate, method, policy)
+    judgement = judge(reference, candidate, method, policy, rerun)
     policy = policy_for(candidate, policy)
-    if wants_diagnosis(judgement, policy):
+    if rerun and rerun.judgement.verdict == "regressed":
+        found = {name: getattr(rerun.judgement, name) for name in ("culprits", "causes")}
+        judgement = judgement.model_copy(update=found)
+    elif wants_diagnosis(judgement, policy):
         slower = has_slower_steps(judgement, policy)
         judgement = diagnosis.diagnose(reference, candidate, judgement, slower_steps=slower)
-    return Comparison(method=method, against=against, judgement=judgement, reference=reference)
+    return Comparison(
+        method=method, against=against, judgement=judgement, reference=reference, rerun=rerun
+    )
 
 
 def as_compared(candidate: Measurement, comparison: Comparison | None) -> Measurement:
@@ -139,6 +177,8 @@ def has_slower_steps(judgement: Judgement, policy: Policy) -> bool:
     """Whether throughput is lower, and the code is or may be the reason."""
     changes = filter(None, [judgement.change, judgement.adjusted_change])
     slower = any(each.estimate <= -policy.threshold and each.high < 0 for each in changes)
+    if judgement.parts:
+        return slower and judgement.metrics[THROUGHPUT].verdict == "regressed"
     suspect = judgement.verdict == "inconclusive" and fails(judgement, policy)
     suspect = suspect and not could_not_be_measured(judgement, policy)
     suspect = suspect or THROUGHPUT in judgement.unconfirmed
@@ -180,8 +220,12 @@ def without_baseline(wanted: Key, stored: list[Key]) -> Comparison:
 
 def is_too_slow(judgement: Judgement, policy: Policy) -> bool:
     """Whether the raw slowdown is clearly beyond what any profile lets a machine excuse."""
-    change = judgement.change
+    change = judgement.adjusted_change if _has_usual_machine(judgement) else judgement.change
     return change is not None and speed.is_clearly_slower(change, policy.max_slowdown)
+
+
+def _has_usual_machine(judgement: Judgement) -> bool:
+    return judgement.machine is not None and judgement.machine.standing == "usual"
 
 
 def could_not_be_measured(judgement: Judgement, policy: Policy) -> bool:
@@ -216,12 +260,15 @@ def fails(judgement: Judgement, policy: Policy) -> bool:
         case "no-baseline":
             return not policy.allow_no_baseline
         case "machine-slower":
-            return policy.profile == "nightly" or is_too_slow(judgement, policy)
+            is_reported = policy.profile == "nightly" and not _has_usual_machine(judgement)
+            return is_reported or is_too_slow(judgement, policy)
         case "inconclusive":
             if THROUGHPUT in judgement.ungated:
                 return False  # An upgrade must not fail unchanged code.
             if judgement.change is None or policy.fail_inconclusive:
                 return True  # Without a change, nothing was compared.
+            if _has_usual_machine(judgement):
+                return is_too_slow(judgement, policy)
             # Slower by the machine or by the code: the nightly profile fails either.
             limit = _raw_limit(policy) if judgement.adjusted_change else policy.max_slowdown
             return speed.is_clearly_slower(judgement.change, limit)
@@ -236,7 +283,7 @@ def conclude(measurement: Measurement, comparison: Comparison | None, policy: Po
         [] if measurement.oversubscribed else broken_limits(observed(measurement), policy.limits)
     )
     case = CaseResult.of(measurement, policy, comparison, outcome_of(judgement, policy, broken))
-    return case.model_copy(update={"broken_limits": broken})
+    return with_findings(case.model_copy(update={"broken_limits": broken}))
 
 
 def outcome_of(judgement: Judgement | None, policy: Policy, broken: list[str]) -> Outcome:

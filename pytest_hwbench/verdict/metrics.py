@@ -22,11 +22,11 @@ from pytest_hwbench.units import quantity
 from pytest_hwbench.values import MIN_LAUNCHES
 from pytest_hwbench.verdict import noise, speed
 from pytest_hwbench.verdict.interval import BOUND_ERROR_RATE, FALSE_ALARM_RATE, Estimate
+from pytest_hwbench.verdict.rerun import WORST_FIRST, Settling
 from pytest_hwbench.verdict.sampling import is_sequential
 from pytest_hwbench.verdict.training import Review, quality_change
 from pytest_hwbench.verdict.whole_jobs import CONFIRMING_LAUNCHES, is_confirmed
-
-_WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "machine-slower")
+from pytest_hwbench.verdict.work import work_changes
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,15 @@ class MetricComparison:
         policy: Policy,
         *,
         shared: bool = False,
+        settling: Settling | None = None,
     ) -> None:
         """`shared` is whether the launches ran at once, on one core."""
+        self._settling = settling
+        self.is_other_work = policy.expects_other_work and bool(work_changes(reference, candidate))
+        # Samples of another length are other work, and tokens are not.
+        self._in_tokens = self.is_other_work and all(
+            side.tokens_per_second for side in (reference, candidate)
+        )
         self._launch_noise = speed.SHARED_LAUNCH_NOISE if shared else speed.LAUNCH_NOISE
         self._server_noise = speed.SHARED_SERVER_NOISE if shared else speed.SERVER_NOISE
         self._sides = reference, candidate
@@ -88,7 +95,7 @@ class MetricComparison:
         self.ungated = [x for x in new if x in self._old and _is_unlike(new[x].metric, unlike)]
         """The metrics that the two sides measured in different ways."""
         self._pairs = {
-            name: Pair(self._old[name], each, self.policy.threshold_of(each.metric))
+            name: Pair(self._old[name], each, self._threshold_of(each.metric))
             for name, each in new.items()
             if name in self._old and name not in self.ungated
         }
@@ -100,6 +107,13 @@ class MetricComparison:
             and self.policy.threshold_of(each.metric) is not None
         ]
         self._tests = 1 + sum(pair.can_fail_by_chance for pair in self._pairs.values())
+
+    def _threshold_of(self, metric: Metric) -> float | None:
+        """Two commands may trade memory or start-up for speed, or take other steps."""
+        policy = self.policy
+        is_speed = metric.kind == "rate" or (metric.name == JOB_SECONDS and not self.is_other_work)
+        is_gated = is_speed or metric.name in policy.thresholds or not policy.expects_other_work
+        return policy.threshold_of(metric) if is_gated else None
 
     def redefinitions(self) -> list[str]:
         """Describe each metric whose two sides have different units or directions."""
@@ -120,7 +134,17 @@ class MetricComparison:
             server_noise=self._server_noise,
             assumed_noise=partial(noise.of_throughput, on_cpu=self._on_cpu),
         )
-        return self._judge_speed(*self._sides, self.policy.threshold, self.policy.launches, timing)
+        if self._in_tokens:
+            timing = replace(timing, speed=lambda x: math.log((x.tokens or 1) / x.seconds))
+        found = self._judge_speed(*self._sides, self.policy.threshold, self.policy.launches, timing)
+        if self._settling and (paired := self._paired(THROUGHPUT)):
+            return self._settling.settled(found, *paired, self.policy.threshold)
+        return found
+
+    def _paired(self, name: str) -> tuple[Change, Verdict] | None:
+        """What a rerun of the baseline's commit found of a metric."""
+        found = self._settling.paired.metrics.get(name) if self._settling else None
+        return (found.change, found.verdict) if found and found.change and found.verdict else None
 
     def judge(self, throughput: Judgement) -> tuple[dict[str, MetricJudgement], Review]:
         judged, review = {}, Review(list(self._lost()))
@@ -131,7 +155,10 @@ class MetricComparison:
                 is_rate = pair.metric.kind == "rate"
                 found = self._rate(pair, throughput) if is_rate else self._value(pair)
                 found, more = self._held_to_a_second_launch(pair, found)
-                more += Review() if is_rate else _described(pair, found)
+                paired = self._paired(name)
+                if paired and found.verdict == "inconclusive" and pair.metric.kind == "amount":
+                    found = found.model_copy(update={"verdict": paired[1]})
+                more += Review() if is_rate else _described(pair, found, is_settled=bool(paired))
             judged[name] = found.model_copy(update={"reference": pair.old.value})
             review += more
         for name in self.ungated:
@@ -151,7 +178,8 @@ class MetricComparison:
     ) -> tuple[MetricJudgement, Review]:
         """One launch may pass a metric. Any other verdict needs a second that shows the same."""
         name, change = pair.metric.name, found.change
-        if len(pair.new.launches) >= CONFIRMING_LAUNCHES or pair.threshold is None:
+        is_seen_again = len(pair.new.launches) >= CONFIRMING_LAUNCHES or self._settling
+        if is_seen_again or pair.threshold is None:
             return found, Review()
         is_sure = found.verdict == "regressed"
         if is_sure and pair.metric.kind != "peak" and is_confirmed(name, *self._sides):
@@ -172,8 +200,9 @@ class MetricComparison:
 
     def _rate(self, pair: Pair, throughput: Judgement) -> MetricJudgement:
         reference, candidate = self._sides
-        factor = (pair.new.value / candidate.samples_per_second) / (
-            pair.old.value / reference.samples_per_second
+        judged = "tokens_per_second" if self._in_tokens else THROUGHPUT
+        factor = (pair.new.value / getattr(candidate, judged)) / (
+            pair.old.value / getattr(reference, judged)
         )
 
         def scaled(change: Change | None) -> Change | None:
@@ -215,7 +244,8 @@ class MetricComparison:
             return self._amount(pair)
         found = self._time(pair)
         # A time that is equal in every launch is exact, but the machine can still excuse it.
-        return self._amount(pair) if pair.is_exact and found.verdict != "machine-slower" else found
+        is_excused = found.verdict == "machine-slower" or self._paired(metric.name)
+        return self._amount(pair) if pair.is_exact and not is_excused else found
 
     def _assumed_noise(self, metric: Metric) -> Callable[[Launch], float | None]:
         if metric.name == JOB_SECONDS:
@@ -246,11 +276,16 @@ class MetricComparison:
         found = self._judge_speed(old, new, threshold, self.policy.launches, timing)
         verdict = found.verdict
         # It may not follow the probes, as a wait does not. So they excuse, and never accuse.
-        if found.change and verdict in _WORST_FIRST and found.change.estimate > -threshold:
+        if found.change and verdict in WORST_FIRST and found.change.estimate > -threshold:
             verdict = "unchanged" if found.change.low > -threshold else "inconclusive"
         fails = verdict == "machine-slower" and self.policy.profile == "nightly"
         if fails and found.change and not speed.is_clearly_slower(found.change, threshold):
             verdict = "inconclusive"
+        if self._settling and (paired := self._paired(metric.name)):
+            code = paired[0] if sign > 0 else speed.as_time(paired[0])
+            stored = found.model_copy(update={"verdict": verdict})
+            found = self._settling.settled(stored, code, paired[1], threshold)
+            verdict = found.verdict
         return MetricJudgement(
             verdict=None if pair.threshold is None else verdict,
             change=of_value(found.change),
@@ -314,17 +349,19 @@ def _peak(pair: Pair, whole: float) -> MetricJudgement:
     return MetricJudgement(verdict=verdict, change=change, remark=_why_it_passes(pair, floor))
 
 
-def _described(pair: Pair, found: MetricJudgement) -> Review:
+def _described(pair: Pair, found: MetricJudgement, *, is_settled: bool = False) -> Review:
     metric = pair.metric
     if pair.threshold is not None and found.verdict is None:
         return Review(warnings=[f"{metric.name} was not compared: too few launches record it"])
-    if pair.threshold is None or found.verdict not in _WORST_FIRST:
+    if pair.threshold is None or found.verdict not in WORST_FIRST:
         return Review()
     before = before_of(metric, pair.new.value, found) or pair.old.value
     parts = [f"{metric.label or metric.name} {quantity(metric.unit, before, pair.new.value)}"]
     if (change := found.change) and metric.kind != "peak":
         interval = "" if pair.is_exact else f" ({change.low:+.1%} to {change.high:+.1%})"
         parts.append(f"{change.estimate:+.1%}{interval}")
+    if is_settled and (own := found.adjusted_change) and found.verdict != "machine-slower":
+        parts.append(f"{own.estimate:+.1%} ({own.low:+.1%} to {own.high:+.1%}) net of the machine")
     whole = f" of the {METRICS[metric.share_of].label}" if metric.share_of else ""
     text = ", ".join([*parts, f"threshold {pair.threshold * 100:g}%{whole}"])
     if found.verdict == "regressed":
@@ -344,7 +381,7 @@ def before_of(metric: Metric, value: float, found: MetricJudgement) -> float | N
 def worst(throughput: Verdict, metrics: dict[str, MetricJudgement]) -> Verdict:
     """A case's verdict. If no metric is worse or in doubt, it is throughput's."""
     verdicts = {each.verdict for each in metrics.values()}
-    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), throughput)
+    return next((verdict for verdict in WORST_FIRST if verdict in verdicts), throughput)
 
 
 def broken_limits(found: dict[str, Observed], limits: list[str]) -> list[str]:

@@ -11,13 +11,15 @@ from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import Comparison
 from pytest_hwbench.registry.metrics import THROUGHPUT
 from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
-from pytest_hwbench.verdict import judge, sharing, whole_jobs
-from pytest_hwbench.verdict.sampling import Sampling
+from pytest_hwbench.verdict import judge, rerun, sharing, whole_jobs
+from pytest_hwbench.verdict.sampling import FEWEST_COMPARED, Sampling
 
 MOST_WHOLE_LAUNCHES = 8
 _BASELINE_WHOLE_LAUNCHES = (2, 6)
 """The fewest and the most. One launch alone may have been unlucky."""
 _MOST_RESTARTS = 2
+_MOST_BEFORE_RERUN = 8
+"""Short launches against a baseline. By then, more would cost as much as its commit's do."""
 _MOST_LUCK = math.log(1.25)
 """All launches from one fork server can be several percent slow, but not this much."""
 
@@ -27,6 +29,8 @@ class LaunchSpec:
     """What the next round does, on each side."""
 
     timed: bool = True
+    rerun: bool = False
+    """Whether to run the baseline's commit beside the tree, in a paired series of its own."""
     steps: int | None = None
     """The step at which a whole job stops, if it is only to confirm what an earlier one showed."""
     shared: bool = False
@@ -51,6 +55,9 @@ class Goal:
     saving: bool = False
     diagnose: bool = True
     always_profile: bool = False
+    can_rerun: bool = False
+    probe_errors: Sequence[float] = ()
+    """Of the run's earlier cases in which a rerun showed that only the machine is slower."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +82,39 @@ def next_round(evidence: Evidence, goal: Goal) -> LaunchSpec | None:
         return LaunchSpec()
     if not evidence.specs[-1].timed:
         return None
+    comparison = evidence.comparison
+    if comparison and comparison.rerun:
+        # A change in the code has been diagnosed there. One in the libraries has not.
+        is_diagnosed = comparison.rerun.judgement.verdict == "regressed"
+        return None if is_diagnosed else _profile(evidence, candidate, goal)
     choose = _next_whole if candidate.launches[0].stretches else _next_short
-    return choose(evidence, candidate, goal) or _profile(evidence, candidate, goal)
+    further = choose(evidence, candidate, goal)
+    if comparison and goal.can_rerun and _is_for_a_rerun(comparison, candidate, goal, further):
+        threshold = goal.policy.threshold
+        if not rerun.is_like_cleared_cases(comparison.judgement, goal.probe_errors, threshold):
+            return LaunchSpec(rerun=True)
+        further = None
+    return further or _profile(evidence, candidate, goal)
+
+
+def _is_for_a_rerun(
+    comparison: Comparison, candidate: Measurement, goal: Goal, further: LaunchSpec | None
+) -> bool:
+    """Whether it is no clear pass, and `further` launches against the baseline would add little."""
+    judgement, baseline, done = comparison.judgement, comparison.reference, len(candidate.launches)
+    if not (baseline and judgement.change and judgement.verdict in rerun.WORST_FIRST):
+        return False
+    if further is None:
+        return True
+    # Only the baseline can show what other libraries did, or that the training is another.
+    is_unsure = bool(judgement.unconfirmed) or further.apart
+    if goal.sampling.exactly or is_unsure or rerun.libraries_differ(baseline, candidate):
+        return False
+    if candidate.launches[0].stretches:
+        return done >= whole_jobs.CONFIRMING_LAUNCHES
+    changes = filter(None, [judgement.change, judgement.adjusted_change])
+    is_suspect = any(each.estimate <= -goal.policy.threshold / 2 for each in changes)
+    return done >= (FEWEST_COMPARED if is_suspect else _MOST_BEFORE_RERUN)
 
 
 def _next_whole(evidence: Evidence, candidate: Measurement, goal: Goal) -> LaunchSpec | None:

@@ -8,12 +8,12 @@ from pytest_hwbench.values import MAX_LAUNCHES, MIN_LAUNCHES
 
 PLAIN_LAUNCHES = 3
 BASELINE_LAUNCHES = 16
-_FEWEST_COMPARED = 5  # so that a comparing run's results can become a usable baseline
+FEWEST_COMPARED = 5  # so that a comparing run's results can become a usable baseline
 
 
 def is_sequential(launches: int, exactly: int | None) -> bool:
     """Whether an earlier verdict could have ended a run that has this many launches."""
-    return not exactly and launches >= _FEWEST_COMPARED
+    return not exactly and launches >= FEWEST_COMPARED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +52,8 @@ class Sampling:
         if launches >= MAX_LAUNCHES or with_next > self.budget_seconds:
             return True
         if self.wanted:
-            return launches - unfit >= self.wanted or unfit == launches >= _FEWEST_COMPARED
-        return launches >= _FEWEST_COMPARED and verdict != "inconclusive"
+            return launches - unfit >= self.wanted or unfit == launches >= FEWEST_COMPARED
+        return launches >= FEWEST_COMPARED and verdict != "inconclusive"
 
 
 def fewest_launches(measurement: Measurement) -> int:

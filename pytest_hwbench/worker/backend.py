@@ -46,6 +46,13 @@ class Backend(ABC):
         """What is in use now, apart from the host's memory."""
         return 0
 
+    def follow_allocations(self) -> None:  # noqa: B027
+        """Start to note the stack at which each block of the device's memory is taken."""
+
+    def take_allocations(self) -> list[tuple[list[tuple[str, int]], int]]:
+        """Stop that, and give each block in use: its files and lines, innermost first, and size."""
+        return []
+
     def attach(self) -> None:  # noqa: B027
         """Make the device the current one."""
 

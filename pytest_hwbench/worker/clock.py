@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.callback import on_compile_end, on_compile_start
 
 from pytest_hwbench.recording import take_recorded
-from pytest_hwbench.worker import sampler
+from pytest_hwbench.worker import reads, sampler
 from pytest_hwbench.worker.added_work import added_work
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.counting.counter import WorkCounter
@@ -30,7 +30,8 @@ from pytest_hwbench.worker.protocol import (
     Turn,
 )
 from pytest_hwbench.worker.recompilations import Recompilations
-from pytest_hwbench.worker.stack import describe_stack, describe_variables
+from pytest_hwbench.worker.source_lines import by_own_line
+from pytest_hwbench.worker.stack import describe_loaded, describe_switches, describe_variables
 
 _TUNING_STEPS = 2
 _IDLE_SECONDS = 0.3
@@ -64,6 +65,9 @@ class StepClock:
         self.ignores: list[Literal["scale", "data"]] = []
         self.rank, self.world_size = job.case.rank, job.case.world_size
         self.inputs = ModelInputs()
+        self.switches: dict[str, str] = {}
+        """As a backward pass found them, since a job may set some for that pass alone."""
+        self._module_count = 0
         self.is_released = False
         """Whether the job runs on by itself, and no more of its steps are timed."""
         self._checkpoints: set[int] = set()
@@ -110,14 +114,19 @@ class StepClock:
     ) -> None:
         """Report that set-up, which took some `steps`, is over, and wait for the first turn."""
         self._stop_sampling()
-        self._set_up_steps = steps
+        reads.stop()
+        self._set_up_steps, self._module_count = steps, len(sys.modules)
         if self._job.whole:
             self.inputs.follow(counts_samples=self.inputs.counts_samples)
         ready = Ready(
             work=work,
             facts=replace(facts or Facts(), task=self.task),
             batches_in_flight=batches_in_flight,
-            stack=describe_stack(self._backend),
+            loaded=describe_loaded(self._backend),
+            switches=self.switches or describe_switches(),
+            allocations=by_own_line(self._backend.take_allocations())
+            if self._job.follows_allocations
+            else [],
             variables=describe_variables(),
             ignores=self.ignores,
             rank=self.rank,
@@ -250,6 +259,8 @@ class StepClock:
             cpu_seconds=time.process_time() - self._cpu_at_start,
             began=self._began,
         )
+        if len(sys.modules) != self._module_count:
+            turn.loaded, self._module_count = describe_loaded(backend), len(sys.modules)
         if self._job.whole:
             turn.device_memory_bytes = backend.device_memory_bytes()
             turn.evaluations, turn.checkpoints = self.inputs.evaluations, len(self._checkpoints)

@@ -41,6 +41,46 @@ def own_positions(frame: FrameType | None, until: CodeType | None = None) -> lis
     return found
 
 
+def whole_stack(frame: FrameType | None, until: CodeType | None) -> list[Position]:
+    """The frames of the project and of its libraries, outermost first."""
+    found = []
+    while frame and (code := frame.f_code) is not until:
+        if _is_shown(code.co_filename) and code.co_name not in _COMPREHENSIONS:
+            found.append((code, frame.f_lineno or code.co_firstlineno))
+        frame = frame.f_back
+    return found[::-1]
+
+
+@cache
+def _is_shown(file: str) -> bool:
+    return bool(library_path(file) or own_path(file))
+
+
+@cache
+def library_path(file: str) -> str | None:
+    """An installed file's path from its site folder. Our own hooks are no library of the job's."""
+    _, site, path = file.rpartition("-packages/")
+    is_ours = path.startswith("pytest_hwbench/") and "/workloads/" not in path
+    return path if site and not is_ours else None
+
+
+def describe_function(code: CodeType) -> list[Any]:
+    """A library's function: its file, name, first and last lines, and a digest of what it does."""
+    from zlib import crc32
+
+    first, name = code.co_firstlineno, _name_of(code)
+    if name == "<module>":  # Its constants are all the module's functions.
+        return [library_path(code.co_filename), name, first, first, crc32(code.co_code)]
+    last = max((number for *_, number in code.co_lines() if number), default=first)
+    constants = [each for each in code.co_consts[1:] if isinstance(each, int | float | str)]
+    digest = crc32(code.co_code + ascii([code.co_names, constants]).encode())
+    return [library_path(code.co_filename), name, first, last, digest]
+
+
+def _name_of(code: CodeType) -> str:
+    return re.sub(r"^<\w+>", "<module>", re.sub(_INNER_SCOPES, "", code.co_qualname))
+
+
 @cache
 def own_path(file: str) -> str | None:
     """The name that both sides give to a file of the project, or None for any other file."""
@@ -67,11 +107,10 @@ def describe(position: Position) -> dict[str, Any]:
 
     code, line = position
     numbers = [number for _, _, number in code.co_lines() if number]
-    function = re.sub(_INNER_SCOPES, "", code.co_qualname)
     return {
         "file": own_path(code.co_filename) or code.co_filename,
         "line": line,
-        "function": re.sub(r"^<\w+>", "<module>", function),
+        "function": _name_of(code),
         "text": linecache.getline(code.co_filename, line).strip()[:_LINE_CHARACTERS],
         "span": (code.co_firstlineno, max(numbers, default=line)),
     }

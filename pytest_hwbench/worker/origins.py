@@ -37,8 +37,10 @@ class Origins(TorchFunctionMode):
         self._numbers: dict[tuple[SourceLine, str], int] = {}
         self._module_names = ModuleNames()
         self._storages: dict[StorageWeakRef, tuple[SourceLine, int]] = {}
-        self._held: Counter[SourceLine] = Counter()
+        self._held: list[Counter[SourceLine]] = []
+        """As each backward pass started."""
         self._objects: Counter[SourceLine] = Counter()
+        self._object_counts: Counter[SourceLine] = Counter()
 
     def begin(self) -> None:
         self.__enter__()  # type: ignore[no-untyped-call]
@@ -58,6 +60,7 @@ class Origins(TorchFunctionMode):
                 continue
             if own := next((frame for file, frame in frames if file), None):
                 self._objects[line_at(own.filename, own.lineno)] += each.size
+                self._object_counts[line_at(own.filename, own.lineno)] += each.count
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
@@ -65,7 +68,7 @@ class Origins(TorchFunctionMode):
         keywords = keywords or {}
         position = None if self._over else next(iter(own_positions(sys._getframe(1))), None)
         if function is torch.Tensor.backward and not self._over:
-            self._held = max(self._held, self._alive(), key=Counter.total)
+            self._held.append(self._alive())
         elif position:
             source = source_line(position)
             module = self._module_names.of(outward(sys._getframe(1)))
@@ -89,6 +92,16 @@ class Origins(TorchFunctionMode):
             alive[source] += size
         return alive
 
+    def _kept(self, steps: int) -> Counter[SourceLine]:
+        """What piled up over the steps. A line that replaces its last result keeps nothing."""
+        kept = self._alive()
+        if later := self._held[len(self._held) // 2 :][1:]:
+            grown = later[-1] - self._held[len(self._held) // 2]
+            kept &= Counter({x: size * len(self._held) // len(later) for x, size in grown.items()})
+        for source, size in self._objects.items():
+            kept[source] += size * (2 * self._object_counts[source] >= steps)
+        return kept
+
     def finish(self, events: list[Any], steps: int, *, on_gpu: bool) -> list[LineUse]:
         """`events` are the host's, from a profile that ran all the while."""
         uses: dict[SourceLine, LineUse] = {}
@@ -106,9 +119,9 @@ class Origins(TorchFunctionMode):
             line.backward_seconds += seconds * in_backward
             line.operators[event.name] += seconds
             line.modules[module] += seconds
-        for source, size in self._held.items():
+        for source, size in max(self._held, key=Counter.total, default=Counter()).items():
             use(source).held_bytes = size
-        for source, size in (self._alive() + self._objects).items():
+        for source, size in self._kept(steps).items():
             use(source).kept_bytes = size // steps
         kept = {
             line.source: line

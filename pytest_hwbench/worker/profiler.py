@@ -16,13 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from pytest_hwbench.worker.backend import Backend
+from pytest_hwbench.worker.device_timeline import DeviceTimeline, Span, Work, overlap
 from pytest_hwbench.worker.origins import Origins
 from pytest_hwbench.worker.protocol import OperatorTime, RankProfile
 
 _LABEL = "hwbench::"
 _KEPT_OPERATORS = 40
-
-Span = tuple[float, float]
 
 
 class Profiler:
@@ -86,24 +85,17 @@ def summarize(events: Any, steps: int, *, on_gpu: bool) -> RankProfile:
     timeline = _timeline(host, turn)
     starts = [start for start, _, _ in timeline]
 
-    launches = None
     if on_gpu:
-        kernels = [
-            x for x in events if x.device_type != DeviceType.CPU and not x.is_user_annotation
-        ]
-        launches = len(kernels) / steps
-        collectives = [_span(x) for x in kernels if x.name.startswith("nccl")]
-        work = [_span(x) for x in kernels if not x.name.startswith("nccl")]
+        work = [x for x in events if x.device_type != DeviceType.CPU and not x.is_user_annotation]
     else:
-        collectives = [_span(x) for x in host if x.name.startswith("gloo:")]
-        work = [_span(x) for x in host if x.name.startswith("aten::")]
-    waits = _without(_merged(collectives), _merged(work))
+        work = [x for x in host if x.name.startswith(("aten::", "gloo:"))]
+    device = DeviceTimeline(Work(*_span(event), event.name) for event in work)
 
     phases = dict.fromkeys(("input", "forward", "backward", "optimizer", "communication"), 0.0)
     for start, end, name in timeline:
-        own = sum(b - a for a, b in _without([(start, end)], waits))
-        phases[name] += own
-        phases["communication"] += end - start - own
+        waited = overlap((start, end), device.bare_communication)
+        phases[name] += end - start - waited
+        phases["communication"] += waited
 
     times: dict[tuple[str, str], float] = defaultdict(float)
     calls: Counter[tuple[str, str]] = Counter()
@@ -126,7 +118,7 @@ def summarize(events: Any, steps: int, *, on_gpu: bool) -> RankProfile:
             if time > 0
         ],
         host_syncs=sum(event.name == sync for event in host) / steps,
-        kernel_launches=launches,
+        kernel_launches=len(work) / steps if on_gpu else None,
         graph_breaks=sum(counters["graph_break"].values()),
     )
 
@@ -157,28 +149,3 @@ def _timeline(events: list[Any], turn: Span) -> list[tuple[float, float, str]]:
 
 def _span(event: Any) -> Span:
     return event.time_range.start, event.time_range.end
-
-
-def _merged(spans: list[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(end, merged[-1][1])
-        else:
-            merged.append((start, end))
-    return merged
-
-
-def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    """What is left of sorted, disjoint spans outside others."""
-    left = []
-    for start, end in spans:
-        for low, high in holes[bisect_right(holes, start, key=lambda hole: hole[1]) :]:
-            if low >= end:
-                break
-            if low > start:
-                left.append((start, low))
-            start = high
-        if start < end:
-            left.append((start, end))
-    return left

@@ -107,6 +107,8 @@ class Job:
     """Whether it is followed as a whole job, with empty compile caches."""
     sampled: bool = False
     """Whether Python's stacks are sampled during set-up, and in the turns that ask for it."""
+    follows_allocations: bool = False
+    """Whether the device's memory that its set-up takes is tied to lines."""
     counted: bool = False
     """Whether its work is counted and never timed. A GPU is then a simulated one."""
     other_values: bool = False
@@ -257,6 +259,18 @@ class Facts:
 
 
 @dataclass(kw_only=True)
+class Loaded:
+    """The code that a rank has loaded so far. Libraries are known by the names that import them."""
+
+    stack: dict[str, str] = field(default_factory=dict)
+    distributions: dict[str, str] = field(default_factory=dict)
+    sites: dict[str, str] = field(default_factory=dict)
+    """The folder that each library is installed in."""
+    files: list[str] = field(default_factory=list)
+    """The project's modules, and the settings files that it read as it started."""
+
+
+@dataclass(kw_only=True)
 class Ready:
     """A rank's set-up is over."""
 
@@ -264,7 +278,9 @@ class Ready:
     work: StepSize = field(default_factory=StepSize)
     facts: Facts = field(default_factory=Facts)
     batches_in_flight: int = 0
-    stack: dict[str, str] = field(default_factory=dict)
+    loaded: Loaded = field(default_factory=Loaded)
+    switches: dict[str, str] = field(default_factory=dict)
+    allocations: "list[StackTime]" = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     ignores: list[Literal["scale", "data"]] = field(default_factory=list)
     """The fields of its case that the benchmark never read."""
@@ -297,7 +313,7 @@ class StackTime:
     within: Within | None
     background: bool
     grown_bytes: int = 0
-    """In a child process, the memory that was gained there."""
+    """The memory that a child process gained there, or by which a rank's peak rose there."""
 
 
 @dataclass(kw_only=True)
@@ -357,6 +373,7 @@ class SiteWork:
     backward: bool
     half: bool
     """Whether its arithmetic is in 16 bits or fewer."""
+    uploads: bool
     calls: float
     counts: dict[str, float]
     """By metric, where not zero. For the peak, these are its tensors' bytes at that moment."""
@@ -405,6 +422,8 @@ class Turn:
     """Their elements in each step that was watched so far, and their first shape."""
     recorded: dict[str, Recorded] = field(default_factory=dict)
     """What `record` was given since the last turn."""
+    loaded: Loaded | None = None
+    """If it has imported more since it last said."""
     profile: RankProfile | None = None
     counts: RankCounts | None = None
     recompilations: list[Recompiled] = field(default_factory=list)

@@ -23,7 +23,7 @@ from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.recording import start_recording
 from pytest_hwbench.registry.tasks import TASKS, task_for
-from pytest_hwbench.worker import sampler
+from pytest_hwbench.worker import reads, sampler
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.clock import StepClock
 from pytest_hwbench.worker.private import denials
@@ -98,6 +98,9 @@ def _work(job: Job, backend: Backend, channel: Channel, store_url: str) -> None:
         serve_probes(case, backend, channel)
         return
     start_recording()
+    reads.start()
+    if job.follows_allocations:
+        backend.follow_allocations()
     clock = StepClock(job, backend, channel)
     with _fields_read() as read:
         built = _build(job, factory)

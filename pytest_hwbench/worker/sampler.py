@@ -1,4 +1,4 @@
-"""Sampling the project's Python stacks, in every process of a launch.
+"""Sampling Python's stacks, in every process of a launch.
 
 The main thread's time on the CPU is sampled by a timer of that time, whose signal never wakes a
 call that sleeps. Its other time, and the other threads', is sampled by a thread. A thread alone
@@ -16,14 +16,19 @@ import os
 import struct
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_hwbench.worker.frames import Position, describe, own_positions
+from pytest_hwbench.worker.frames import (
+    Position,
+    describe,
+    describe_function,
+    library_path,
+    whole_stack,
+)
 from pytest_hwbench.worker.private.imports import when_imported
 
 VARIABLE = "HWBENCH_SAMPLES"
@@ -37,13 +42,23 @@ _SIGNAL = _signal.SIGURG  # Nobody's script uses it, and a process with no handl
 _CLOCK_THREAD_CPUTIME_ID, _SIGEV_THREAD_ID = 3, 4
 _THREAD_PERIODS = 2.5
 _FLUSH_SECONDS = 0.5
-_MOST_FRAMES = 16
 _WAITING_FILES = (
     *("/selectors.py", "/threading.py", "/queue.py", "/queues.py", "/connection.py"),
     *("/subprocess.py", "/popen_fork.py", "/futures/thread.py"),
 )
 
-_Key = tuple[tuple[Position, ...], str | None, bool]
+
+class _Sample(NamedTuple):
+    """One look at one thread."""
+
+    stack: list[Position]
+    seconds: float
+    within: str | None = None
+    in_thread: bool = False
+    is_blocked: bool = False
+    has_no_grad: bool = False
+    grown_bytes: int = 0
+
 
 current: "Sampler | None" = None
 
@@ -101,7 +116,10 @@ class Sampler:
         self.folder, self.period, self.is_over = folder, period, False
         self._is_child = is_child
         self._file = f"{folder}/{os.getpid()}.jsonl"
-        self._samples: list[tuple[_Key, float, int]] = []
+        self._samples: list[_Sample] = []
+        self._functions: dict[int, CodeType] = {}
+        """The libraries' that the host has been told of. A code object is slow to hash."""
+        self._has_no_grad = False
         self._running = True
         self._main, self._main_id = _thread.get_ident(), _thread.get_native_id()
         self._cpu_seconds = time.thread_time()
@@ -128,22 +146,21 @@ class Sampler:
 
     def flush(self) -> None:
         samples, self._samples = self._samples, []
-        totals: defaultdict[_Key, list[float]] = defaultdict(lambda: [0.0, 0])
-        for key, seconds, grown_bytes in samples:
-            totals[key][0] += seconds
-            totals[key][1] += grown_bytes
-        self._write(
-            [
-                {
-                    "frames": [describe(position) for position in positions],
-                    "within": within,
-                    "background": in_thread,
-                    "seconds": round(seconds, 5),
-                    "grown_bytes": grown_bytes,
-                }
-                for (positions, within, in_thread), (seconds, grown_bytes) in totals.items()
-            ]
-        )
+        lines: list[dict[str, Any]] = []
+        functions, own_lines = {}, {}
+        for stack, *fields in samples:
+            frames: list[int] = []
+            for code, line in stack:
+                if not library_path(code.co_filename):
+                    own_lines[f"{id(code)} {line}"] = code, line
+                elif id(code) not in self._functions:
+                    functions[id(code)] = describe_function(code)
+                self._functions[id(code)] = code  # Its id then stays its own.
+                frames += id(code), line
+            lines.append({"sample": [frames, *fields]})
+        if lines:
+            described = {key: describe(position) for key, position in own_lines.items()}
+            self._write([{"functions": functions, "lines": described}, *lines])
 
     def _write(self, lines: list[dict[str, Any]]) -> None:
         if not lines:
@@ -167,15 +184,27 @@ class Sampler:
         try:
             now = time.thread_time()
             seconds, self._cpu_seconds = now - self._cpu_seconds, now
-            positions = self._positions(frame)
-            grown_bytes = self._growth() if positions and self._is_child else 0
-            self._samples.append(((positions, _within(frame), False), seconds, grown_bytes))
+            torch = sys.modules.get("torch._C")
+            self._has_no_grad = not getattr(torch, "is_grad_enabled", lambda: True)()
+            self._add_to_main(whole_stack(frame, self._root), seconds, _within(frame), False)
         except (OSError, RecursionError):
             pass  # It would be raised in the job's own code.
 
+    def _add_to_main(
+        self, stack: list[Position], seconds: float, within: str | None, is_blocked: bool
+    ) -> None:
+        grown = self._growth() if _has_own_frame(stack) else 0
+        self._samples.append(
+            _Sample(stack, seconds, within, False, is_blocked, self._has_no_grad, grown)
+        )
+
     def _growth(self) -> int:
-        """What a worker's memory has gained since it was last seen in the project's code."""
-        before, self._anonymous_bytes = self._anonymous_bytes, _anonymous_bytes()
+        """What its memory has gained since it was last seen in the project's code.
+
+        A rank frees much of what it takes, and at other lines, so only a new peak counts there.
+        """
+        before, now = self._anonymous_bytes, _anonymous_bytes()
+        self._anonymous_bytes = now if self._is_child else max(before, now)
         return self._anonymous_bytes - before
 
     def _watch(self, cpu_clock: int) -> None:
@@ -198,39 +227,37 @@ class Sampler:
                 off_cpu = min(max(0.0, off_cpu + blocked), 4 * period)
                 queued = min(queued + for_core, 4 * period)
                 if _is_runnable(self._main_id):
-                    queued = self._sample_threads(now - then, queued)
+                    queued = self._sample_threads(now - then, queued, is_blocked=False)
                 else:
-                    off_cpu = self._sample_threads(now - then, off_cpu)
+                    off_cpu = self._sample_threads(now - then, off_cpu, is_blocked=True)
             then, cpu_then, queued_then = now, cpu_now, queued_now
             if now - flushed > _FLUSH_SECONDS:
                 self.flush()
                 flushed = now
 
-    def _sample_threads(self, seconds: float, off_cpu: float) -> float:
+    def _sample_threads(self, seconds: float, off_cpu: float, *, is_blocked: bool) -> float:
         """Return the main thread's time off the CPU that no line has been given yet."""
         frames = sys._current_frames()
         del frames[_thread.get_ident()]
         main = frames.pop(self._main, None)
-        hook: tuple[Position, ...] = ()
+        hook: list[Position] = []
         for ident, frame in frames.items():
-            positions = self._positions(frame)
-            if not positions or _within(frame) == "wait":
+            stack = [] if _within(frame) == "wait" else whole_stack(frame, self._root)
+            if not _has_own_frame(stack):
                 continue
             if _is_python_thread(ident):
-                self._samples.append(((positions, None, True), seconds, 0))
+                self._samples.append(_Sample(stack, seconds, in_thread=True))
             else:
-                hook = positions  # On a GPU, autograd's own thread runs the hooks.
+                hook = stack  # On a GPU, autograd's own thread runs the hooks.
         if main is None or off_cpu < self.period / 2:
             return off_cpu
         within = None if hook else _within(main)
-        positions = self._positions(main) + hook
-        grown_bytes = self._growth() if positions and self._is_child else 0
-        self._samples.append(((positions, within, False), off_cpu, grown_bytes))
+        self._add_to_main(whole_stack(main, self._root) + hook, off_cpu, within, is_blocked)
         return 0.0
 
-    def _positions(self, frame: FrameType) -> tuple[Position, ...]:
-        """Outermost first."""
-        return tuple(own_positions(frame, self._root)[::-1][:_MOST_FRAMES])
+
+def _has_own_frame(stack: list[Position]) -> bool:
+    return not all(library_path(code.co_filename) for code, _ in stack)
 
 
 def _timer(thread_id: int, period: float) -> Callable[[], object]:

@@ -3,13 +3,15 @@
 import linecache
 import re
 import traceback
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from types import CodeType, FrameType
 
 from pytest_hwbench.worker.frames import Position, describe, own_path
-from pytest_hwbench.worker.protocol import SourceLine
+from pytest_hwbench.worker.protocol import SourceLine, StackTime
 
+_KEPT_LINES = 20
 _WRAPPERS = re.compile(r"^(_orig_mod(\.|$))?(module(\.|$))?|\._checkpoint_wrapped_module")
 
 
@@ -54,3 +56,15 @@ def line_at(file: str, line: int) -> SourceLine:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
     having = [code for code in codes if any(number == line for *_, number in code.co_lines())]
     return source_line(((having or codes[:1])[-1], line))
+
+
+def by_own_line(blocks: Iterable[tuple[list[tuple[str, int]], int]]) -> list[StackTime]:
+    """Sum blocks of memory, each with its stack from the innermost frame, by the project's line."""
+    sizes: Counter[SourceLine] = Counter()
+    for frames, size in blocks:
+        if own := next((frame for frame in frames if own_path(frame[0])), None):
+            sizes[line_at(*own)] += size
+    return [
+        StackTime(frames=[line], seconds=0, within=None, background=False, grown_bytes=size)
+        for line, size in sizes.most_common(_KEPT_LINES)
+    ]

@@ -3,9 +3,17 @@
 import os
 import platform
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 
+import torch
+
+from pytest_hwbench.worker import packages, reads
 from pytest_hwbench.worker.backend import Backend
-from pytest_hwbench.worker.boot import is_installed
+from pytest_hwbench.worker.frames import own_path
+from pytest_hwbench.worker.protocol import Loaded
 
 # Whole names, never prefixes: any other variable may hold a secret.
 RECORDED_VARIABLES = (
@@ -55,24 +63,64 @@ RECORDED_VARIABLES = (
 STACK_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "XLA_DISABLE_FUNCTIONALIZATION")
 
 
-def describe_stack(backend: Backend) -> dict[str, str]:
-    """The version of every installed library that is loaded, and a few of their settings."""
-    versions = {}
-    for name, module in sorted(sys.modules.copy().items()):
-        if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
-            continue
-        found = getattr(module, "__dict__", {})  # Not getattr: lazy modules import on access.
-        version = found.get("__version__") or found.get("_objects", {}).get("__version__")
-        if isinstance(version, str) and (
-            name == "torch" or is_installed(str(found.get("__file__")))
-        ):
-            versions[name] = str(version)
+_SWITCHES: dict[str, Callable[[], object]] = {
+    "torch.autograd.set_detect_anomaly": torch.is_anomaly_enabled,
+    "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+    "torch.set_float32_matmul_precision": torch.get_float32_matmul_precision,
+    "torch.set_num_interop_threads": torch.get_num_interop_threads,
+    **{
+        f"torch.backends.cuda.enable_{name}_sdp": getattr(
+            torch.backends.cuda, f"{name}_sdp_enabled"
+        )
+        for name in ("flash", "mem_efficient", "cudnn", "math")
+    },
+    **{
+        f"torch.backends.{name}": partial(attrgetter(name), torch.backends)
+        for name in (
+            *("cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision"),
+            *("cudnn.benchmark", "cudnn.deterministic", "cudnn.enabled", "mkldnn.enabled"),
+        )
+    },
+}
+
+
+def describe_loaded(backend: Backend) -> Loaded:
+    """The stack has the version of every library that is loaded, and a few of their settings."""
+    found = list(packages.imported())
     settings = {
         name: os.environ.get(name, "unset")
         for name in (*STACK_VARIABLES, *backend.settings)
         if name in os.environ or name in backend.settings
     }
-    return {"python": platform.python_version(), **backend.versions(), **versions, **settings}
+    versions = {each.name: each.version for each in found}
+    return Loaded(
+        stack={"python": platform.python_version(), **backend.versions(), **versions, **settings},
+        distributions={
+            x.name: x.distribution for x in found if x.distribution != packages.normalized(x.name)
+        },
+        sites={each.name: each.site for each in found},
+        files=sorted({*_own_modules(), *reads.files_read()}),
+    )
+
+
+def _own_modules() -> Iterator[str]:
+    for name, module in sys.modules.copy().items():
+        file = getattr(module, "__dict__", {}).get("__file__")
+        top = name.partition(".")[0]
+        is_ours = top == "pytest_hwbench" and ".workloads" not in name
+        may_be_own = name == "__main__" or not (is_ours or top in sys.stdlib_module_names)
+        if may_be_own and isinstance(file, str) and (path := own_path(file)):
+            yield path
+
+
+def describe_switches() -> dict[str, str]:
+    """torch's global settings, by the names that set them."""
+    found = {}
+    for name, read in _SWITCHES.items():
+        # torch refuses to say if a job has mixed its older and newer ways to set a precision.
+        with suppress(AttributeError, RuntimeError):
+            found[name] = str(read())
+    return found
 
 
 def describe_variables() -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Reading a git repository without changing its tree, index or refs."""
 
+import glob
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -27,13 +29,39 @@ class Revision:
     commit: str
 
 
-def current_commit(folder: Path) -> str | None:
-    """HEAD, with a `+` if tracked files have changed since; None outside a repository."""
+def current_commit(folder: Path, apart_from: Path | None = None) -> str | None:
+    """HEAD, with a `+` if tracked files have changed since; None outside a repository.
+
+    `apart_from` is a folder whose files are no part of the code, as the baselines are not.
+    """
     try:
-        dirty = run(folder, "status", "--porcelain", "--untracked-files=no")
-        return run(folder, "rev-parse", "--short=10", "HEAD") + ("+" if dirty else "")
+        tree = Path(run(folder, "rev-parse", "--show-toplevel"))
+        paths = ["."]
+        if apart_from and tree in apart_from.resolve().parents:
+            inside = glob.escape(str(apart_from.resolve().relative_to(tree)))
+            paths.append(f":(exclude,glob){inside}/*/*.json")
+        dirty = run(tree, "status", "--porcelain", "--untracked-files=no", "--", *paths)
+        return run(tree, "rev-parse", "--short=10", "HEAD") + ("+" if dirty else "")
     except HwbenchError:
         return None
+
+
+def recorded_revision(folder: Path, commit: str | None) -> Revision:
+    """The commit that a baseline names. The error says why it can't be had, and how to mend it."""
+    cure = "commit your changes, and save the baseline again"
+    if commit and commit.endswith("+"):
+        raise HwbenchError(f"the baseline was saved with uncommitted changes: {cure}")
+    if not re.fullmatch("[0-9a-f]{7,64}", commit or ""):
+        raise HwbenchError(f"the baseline was saved outside a git repository: {cure}")
+    tree = Path(run(folder, "rev-parse", "--show-toplevel"))
+    # Not by `resolve`, since a pull request could push a branch or a tag of that name.
+    for name in run(tree, "rev-parse", f"--disambiguate={commit}").split():
+        if run(tree, "cat-file", "-t", name) == "commit":
+            return Revision(tree, name)
+    raise HwbenchError(
+        f"this clone lacks the commit {commit}: fetch all of its history (`fetch-depth: 0`), or "
+        "save the baseline again at a commit that is on your main branch"
+    )
 
 
 def resolve(folder: Path, ref: str) -> Revision:

@@ -164,8 +164,10 @@ def test_a_variable_that_a_baseline_did_not_record_is_no_change(monkeypatch):
     monkeypatch.delenv(name, raising=False)
     unset = recorded()
     monkeypatch.setenv(name, "1")
-    assert recorded().changes_since(unset, on_cpu=False) == [f"{name} unset -> 1"]
-    assert recorded().changes_since(recorded(without=name), on_cpu=False) == []
+    assert list(map(str, recorded().differences_since(unset, on_cpu=False))) == [
+        f"{name} unset -> 1"
+    ]
+    assert recorded().differences_since(recorded(without=name), on_cpu=False) == []
 
 
 def test_doctor_names_what_the_xla_flow_lacks(trainium, monkeypatch, tmp_path):

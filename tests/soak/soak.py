@@ -106,9 +106,11 @@ class Lane:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "TMPDIR": str(self.temporary),
             "HWBENCH_LOCK_DIR": str(folder / "locks"),
+            "HWBENCH_MACHINE_DIR": str(folder / "machines"),
         }
         (self.project / "test_tiny.py").write_text(BENCHMARK)
         (self.project / "train.py").write_text(SCRIPT)
+        (self.project / ".gitignore").write_text("baselines\nout\noutput\n")
         git = ["git", "-c", "user.name=soak", "-c", "user.email=soak@example.com"]
         for words in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Add a benchmark"]):
             subprocess.run([*git, *words], cwd=self.project, check=True, capture_output=True)

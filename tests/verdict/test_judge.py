@@ -152,9 +152,10 @@ def test_a_failure_gives_figures_causes_and_the_next_command(measured):
             "test_a.py::test_a[[]cpu-fp32-ws1] regressed: 20.0% slower (1*% to 2*%), threshold 5%",
             "  80 -> 64 samples/s, 10 launches against the baseline of 12 March 2026 "
             "(commit 3f2a9c1) (small scale, synthetic data)",
-            "  machine: compute +0.0%, *",
             "  changed: torch 2.14.1 -> 2.15.0",
+            "  machine: compute +0.0%, *",
             "  note:    the probes excuse nothing, since torch changed",
+            "  to find the release: hwbench bisect --package torch 2.14.1 2.15.0 -k *",
             "  if intended: COMMAND",
         ]
     )

@@ -149,6 +149,22 @@ class CudaBackend(Backend):
     def device_memory_bytes(self) -> int:
         return torch.cuda.memory_allocated()
 
+    def follow_allocations(self) -> None:
+        # Not at once, since a script may make settings before CUDA starts.
+        torch.cuda._lazy_call(
+            lambda: torch.cuda.memory._record_memory_history("state", "state", "python")
+        )
+
+    def take_allocations(self) -> list[tuple[list[tuple[str, int]], int]]:
+        segments = torch.cuda.memory._snapshot()["segments"]
+        torch.cuda.memory._record_memory_history(None)
+        return [
+            ([(frame["filename"], frame["line"]) for frame in block["frames"]], block["size"])
+            for segment in segments
+            for block in segment["blocks"]
+            if block["state"] == "active_allocated"
+        ]
+
     def forget_autotuning(self) -> None:
         torch.cuda.reset_peak_memory_stats()
 

@@ -10,7 +10,15 @@ from plotly.offline import get_plotlyjs
 from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import Hardware, Key, Settings
 from pytest_hwbench.records.results import CaseResult, Results
-from pytest_hwbench.reports import commands, evidence, explanation, overview, wording
+from pytest_hwbench.reports import (
+    commands,
+    evidence,
+    explanation,
+    machines,
+    one_run,
+    overview,
+    wording,
+)
 from pytest_hwbench.reports.page import charts
 from pytest_hwbench.reports.page.templates import asset, render
 from pytest_hwbench.reports.scaling import scaling_series
@@ -62,6 +70,9 @@ def page(results: Sequence[Results], history: Any = None, history_wording: Any =
         conditions_seen=sorted(
             {wording.conditions(key) for key in [*keys, *(each.key for each in trends)]} - {""}
         ),
+        slow_machines=machines.reports(cases),
+        is_about_the_machine=machines.is_about_the_machine,
+        one_run=one_run,
         overview=overview,
         charts=charts,
         commands=commands,

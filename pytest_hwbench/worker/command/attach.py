@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pytest_hwbench.worker import sampler
+from pytest_hwbench.worker import reads, sampler
 from pytest_hwbench.worker.command import outsiders
 from pytest_hwbench.worker.private.imports import when_imported
 
@@ -29,6 +29,7 @@ def attach() -> None:
     when_imported("numpy.random", lambda random: random.seed(seed))
     when_imported("torch", lambda torch: _watch(torch, launch["folder"], seed))
     _note_errors(launch["folder"])
+    reads.start()
 
 
 def _watch(torch: Any, folder: str, seed: int) -> None:

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
@@ -29,6 +30,9 @@ from pytest_hwbench.worker.protocol import (
     Started,
     free_port,
 )
+
+_LOOK_SECONDS = 0.02
+_DAEMON_LOOKS = 25
 
 
 def main() -> None:
@@ -62,13 +66,31 @@ def _end_with_host(channel: Channel, folder: Path) -> None:
 
 def _wait_for_all(command: int, channel: Channel) -> None:
     """A command that succeeds may leave a process to finish its work, such as a last upload."""
-    with suppress(ChildProcessError):
-        while True:
-            pid, status = os.wait()
-            if pid == command and status:
-                channel.send(Exited(rank=0, code=os.waitstatus_to_exitcode(status)))
-                return
-    channel.send(Exited(rank=0, code=0))
+    pid, status = os.wait()
+    while pid != command:
+        pid, status = os.wait()
+    if not status:
+        _wait_for_the_rest()
+    channel.send(Exited(rank=0, code=os.waitstatus_to_exitcode(status)))
+
+
+def _wait_for_the_rest() -> None:
+    """A daemon, which has left the session and only sleeps, is no part of the job."""
+    tree, last_seen, quiet_looks = processes.Tree(os.getpid()), None, 0
+    while quiet_looks < _DAEMON_LOOKS and (left := tree.descendants()):
+        seen = {pid: _ticks_of_sleeping_daemon(pid) for pid in left}
+        is_quiet = seen == last_seen and None not in seen.values()
+        last_seen, quiet_looks = seen, (quiet_looks + 1) * is_quiet
+        time.sleep(_LOOK_SECONDS)
+
+
+def _ticks_of_sleeping_daemon(pid: int) -> int | None:
+    """The CPU time that it has used, or None if it is not one."""
+    with suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields[0] == b"S" and int(fields[3]) != os.getsid(0):
+            return int(fields[11]) + int(fields[12])
+    return None
 
 
 def _why_not_started(program: str, error: OSError) -> str:

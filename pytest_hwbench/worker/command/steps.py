@@ -35,6 +35,7 @@ from pytest_hwbench.worker.command.loaders import Fetched
 from pytest_hwbench.worker.counting.counter import WorkCounter
 from pytest_hwbench.worker.private.imports import when_imported
 from pytest_hwbench.worker.protocol import SOCKET, STACK_SIGNAL, Channel, Facts, Job, Started
+from pytest_hwbench.worker.stack import describe_switches
 
 # The second step shows what every step is like: the first may fetch batches ahead.
 _SET_UP_STEPS = 2
@@ -92,6 +93,8 @@ class _Watcher:
         local_rank = int(os.environ.get("LOCAL_RANK") or 0)
         self._job = replace(job, case=replace(job.case, rank=local_rank))
         self._counter = WorkCounter(self._job, self._backend) if job.counted else None
+        if job.follows_allocations:
+            self._backend.follow_allocations()
         self._reset()
 
     def _reset(self) -> None:
@@ -249,6 +252,7 @@ class _Watcher:
         if self._steps == _SET_UP_STEPS - 1 and not is_compiling:
             self._backend.ran_in, self._backend.has_convolutions = graph.products(tensors)
             self._facts.precision = self._backend.ran_in
+            self._clock.switches = describe_switches()
         self._add_backward_pass(tensors if self._unscaled is None else self._unscaled)
         self._unscaled = None
         return backward(tensors, *rest, **more)

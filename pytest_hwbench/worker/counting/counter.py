@@ -29,7 +29,7 @@ from pytest_hwbench.worker.counting.values import Values
 from pytest_hwbench.worker.protocol import Job, RankCounts, SiteWork
 from pytest_hwbench.worker.source_lines import source_line
 
-_CALLS, _HALF_FLOPS = "calls", "half_flops"
+_CALLS, _HALF_FLOPS, _UPLOADS = "calls", "half_flops", "uploads"
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNSEEN_KERNELS = "on a CPU, the kernels that torch.compile generates are not counted"
@@ -132,6 +132,9 @@ class WorkCounter(TorchDispatchMode):
     def _work(self, call: Call) -> dict[str, int]:
         flops = call.flops()
         work = {FLOPS: flops, _HALF_FLOPS: flops and flops * (call.inputs[0].element_size() <= 2)}
+        if self._device != "cpu" and any(x.is_cpu and x.numel() for x in call.inputs):
+            # A scalar that is passed to a kernel makes no sync, and a copy to the host is a read.
+            work[_UPLOADS] = int(not any(x.is_cpu for x in tensors(call.result)))
         if call.operator.is_collective:
             work[COLLECTIVE_BYTES] = call.collective_bytes()
         else:
@@ -212,6 +215,7 @@ def _grouped(
             source=source,
             backward=backward,
             half=2 * total[_HALF_FLOPS] > total[FLOPS],
+            uploads=bool(total[_UPLOADS]),
             calls=total[_CALLS] / steps,
             counts={name: value for name, value in counts.items() if value},
         )

@@ -1,0 +1,162 @@
+"""Naming the function inside a library in which time grew."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pytest_hwbench.diagnosis.culprits import seconds_changed
+from pytest_hwbench.diagnosis.lines import grouped, identity
+from pytest_hwbench.diagnosis.stacks import own_seconds, scaled
+from pytest_hwbench.records.judgement import Culprit, Package
+from pytest_hwbench.records.measurement import Environment
+from pytest_hwbench.records.profile import LibraryCall, Line, Stack
+
+_LEAST_SHARE = 0.5
+"""Of the time that was gained."""
+_LEAST_DEVIATIONS = 3
+_BEYOND_EVEN = 1.5
+"""A function must have slowed this many times as much as the whole did."""
+_SHOWN_CALLERS = 2
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One side's samples, from one or more parts of its job."""
+
+    stacks: Sequence[Stack]
+    calls: Sequence[LibraryCall]
+
+    @classmethod
+    def joined(cls, parts: Iterable[tuple["Sampled", float]]) -> "Sampled":
+        """Each part comes with a factor for its seconds."""
+        stacks: list[Stack] = []
+        calls: list[LibraryCall] = []
+        for part, factor in parts:
+            stacks += scaled(part.stacks, factor)
+            calls += [_scaled(call, factor) for call in part.calls]
+        by_function = grouped(calls, lambda call: (call.file, call.function))
+        return cls(stacks, list(map(_summed, by_function.values())))
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """One function's time on both sides."""
+
+    call: LibraryCall
+    package: Package
+    before: float
+    added_inside: float
+    """Apart from any code of the project's that it called."""
+    is_edited: bool
+
+    @property
+    def added(self) -> float:
+        return self.call.seconds - self.before
+
+
+def grown_call(
+    old: Sampled,
+    new: Sampled,
+    environments: tuple[Environment, Environment],
+    lines: Sequence[Culprit],
+    *,
+    sample_seconds: float,
+    unit: str = "",
+) -> Culprit | None:
+    """`lines` are those of the project's own that were named for the same growth."""
+    before, after = own_seconds(old.stacks), own_seconds(new.stacks)
+    if not (old.calls and 0 < before < after):
+        return None
+    gained = after - before
+    grown = [
+        each
+        for each in _growths(old, new, environments)
+        if each.added >= _LEAST_SHARE * gained
+        and each.added >= _BEYOND_EVEN * each.before * gained / before
+        and each.added**2
+        >= _LEAST_DEVIATIONS**2 * (each.before + each.call.seconds) * sample_seconds
+    ]
+    known = {identity(frame) for stack in old.stacks for frame in stack.frames}
+    is_new_line = bool(lines) and identity(lines[0].source) not in known
+    found = None if is_new_line else _likeliest(grown, gained)
+    if found is None:
+        return None
+    outer = [x for x in grown if x.package == found.package and x.call.depth < found.call.depth]
+    outer.sort(key=lambda each: -each.call.depth)
+    callers = [_line(each.call) for each in outer[:_SHOWN_CALLERS]]
+    frames = (frame for stack in new.stacks for frame in stack.frames)
+    callers += [x for x in frames if (x.file, x.line) == found.call.caller][:1]
+    added = min(found.added, gained)
+    return Culprit(
+        source=_line(found.call),
+        package=found.package,
+        seconds=round(added, 6),
+        cost=seconds_changed(found.before, found.before + added) + unit,
+        callers=callers,
+    )
+
+
+def _likeliest(grown: list[_Growth], gained: float) -> _Growth | None:
+    """All of them lie on one path of calls, since each has half of the growth."""
+
+    def deepest(among: Iterable[_Growth]) -> _Growth | None:
+        return max(among, key=lambda each: each.call.depth, default=None)
+
+    inside = [each for each in grown if each.added_inside >= _LEAST_SHARE * gained]
+    # An edited function is also to blame for calling the project's own code more than it did.
+    edited = deepest(x for x in grown if x.is_edited and is_upgraded(x.package))
+    if found := edited or deepest(x for x in inside if is_upgraded(x.package)):
+        return found
+    # With the same release, the function whose time is most nearly new shows what was turned on.
+    # Under a line of the project's, torch's own would only repeat that line.
+    others = [each for each in inside if each.package.name != "torch"]
+    newest = max((each.added / each.call.seconds for each in others), default=0)
+    return deepest(each for each in others if each.added / each.call.seconds >= 0.9 * newest)
+
+
+def is_upgraded(package: Package | None) -> bool:
+    return bool(package and package.before != package.after)
+
+
+def _growths(
+    old: Sampled, new: Sampled, environments: tuple[Environment, Environment]
+) -> Iterable[_Growth]:
+    def anywhere(call: LibraryCall) -> tuple[str, str]:
+        is_module = call.function == "<module>"
+        return call.file if is_module else call.file.partition("/")[0], call.function
+
+    # A function may have moved to another file of its package.
+    earlier = {anywhere(call): call for call in reversed(old.calls)}
+    earlier |= {(call.file, call.function): call for call in old.calls}
+    for call in new.calls:
+        was = earlier.get((call.file, call.function)) or earlier.get(anywhere(call))
+        yield _Growth(
+            call=call,
+            package=_package(call.file, *environments),
+            before=was.seconds if was else 0,
+            added_inside=call.inner_seconds - (was.inner_seconds if was else 0),
+            is_edited=was is None or was.digest != call.digest,
+        )
+
+
+def _package(file: str, old: Environment, new: Environment) -> Package:
+    parts = file.removesuffix(".py").split("/")
+    name = next(filter(new.stack.__contains__, [parts[0], ".".join(parts[:2])]), parts[0])
+    return Package(name=name, before=old.stack.get(name), after=new.stack.get(name))
+
+
+def _line(call: LibraryCall) -> Line:
+    return Line(file=call.file, line=call.line, function=call.function, span=call.span)
+
+
+def _scaled(call: LibraryCall, factor: float) -> LibraryCall:
+    seconds = {"seconds": call.seconds * factor, "inner_seconds": call.inner_seconds * factor}
+    return call.model_copy(update=seconds)
+
+
+def _summed(calls: list[LibraryCall]) -> LibraryCall:
+    seconds = {
+        "seconds": math.fsum(call.seconds for call in calls),
+        "inner_seconds": math.fsum(call.inner_seconds for call in calls),
+    }
+    return max(calls, key=lambda call: call.seconds).model_copy(update=seconds)
