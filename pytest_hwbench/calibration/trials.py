@@ -47,7 +47,8 @@ class Trials:
     def run(self, experiments: list[Experiment], count: int, age: float) -> Iterator[Series]:
         baselines = []
         if any(experiment.mode == "stored" for experiment in experiments):
-            baselines = self.record_baselines(count)  # First, so that they age meanwhile.
+            # First, so that they age meanwhile.
+            baselines = self.record_baselines(math.ceil(count / _TRIALS_A_BASELINE))
         cost = self.cost_of_a_product(max(experiment.slowdown for experiment in experiments))
         for experiment in experiments:
             mode, threshold = experiment.mode, experiment.threshold
@@ -70,10 +71,10 @@ class Trials:
         self._machines.learn([trial.case])
         return trial
 
-    def record_baselines(self, trials: int) -> list[Path]:
+    def record_baselines(self, count: int) -> list[Path]:
         """Several, so that the rates are not one baseline's luck. Those that were kept are used."""
         folders = []
-        for index in range(math.ceil(trials / _TRIALS_A_BASELINE)):
+        for index in range(count):
             folder = self._folder / f"baselines-{index}"
             if not BaselineStore(folder).keys_of(self._request.id):
                 case = self._trial(f"baseline-{index}", NewBaseline(folder)).case

@@ -86,7 +86,8 @@ def for_packages(case: CaseResult) -> list[tuple[str, str]]:
     good, bad = (str(x).partition("+")[0] for x in (packages[0].before, packages[0].after))
     words = ["hwbench", "bisect", "--package", name, good, bad, *_selection(case)]
     found = [("to find the release", shlex.join(words))] if good != bad else []
-    if found and packages[1:]:
+    was_alone = comparison.source and len(comparison.source.packages) == 1
+    if found and packages[1:] and not was_alone:
         found.insert(0, (f"to test {name} alone", alone(case, f"--compare-package={name}=={good}")))
     return found
 

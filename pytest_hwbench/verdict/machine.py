@@ -18,6 +18,7 @@ LEARNING_RUNS = 5
 _PERSISTING_DAYS = 3
 _PERSISTING_DEVIATIONS = 4
 _LEAST_SWING = 0.005
+_MOST_MARGIN = 0.22
 
 
 def speed_of(measurement: Measurement) -> float:
@@ -42,8 +43,9 @@ def state(
     then, now, least = speed_of(baseline), speed_of(candidate), -math.log1p(-threshold)
     low = min(then, *(run.slowest for run in usual))
     high = max(then, *(run.typical for run in usual))
-    # A few runs have not yet seen the ends of the range.
-    margin = max(least, 2 * (high - low) / len(usual))
+    # The runs so far have not seen the ends of the range, least of all when they are few.
+    unseen = (high - low) * (1 / 4 + 3 / len(usual))
+    margin = max(least, min(unseen, _MOST_MARGIN))
     span = (
         f"its last {len(usual)} runs were from {math.expm1(low - then):+.0%} to "
         f"{math.expm1(high - then):+.0%} of the baseline's speed"

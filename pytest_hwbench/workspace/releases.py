@@ -8,12 +8,15 @@ import sys
 import sysconfig
 import time
 import venv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
@@ -24,6 +27,7 @@ _COMPLETE = "complete"
 _KEPT_DAYS = 30
 _MOST_SCRIPT_BYTES = 2**16
 _SHOWN_LINES = 8
+_MOST_ROUNDS = 20
 
 
 @dataclass(frozen=True)
@@ -83,11 +87,50 @@ class Environment:
             (self.folder / "pip.conf").symlink_to(settings)
         self._copy_scripts()
         try:
-            # pip leaves alone what lies outside the environment that it installs into.
-            _pip("--python", self.python, "install", "--no-user", *requirements)
+            self._install(list(map(Requirement, requirements)))
         except HwbenchError as error:
             shutil.rmtree(self.folder)
             raise HwbenchError(f"{' '.join(requirements)} can't be installed: {error}") from None
+
+    def _install(self, asked: list[Requirement]) -> None:
+        """Add what is asked for, and then only what that lacks.
+
+        pip's resolver would also replace whatever disagrees with a new release. For an old
+        package's pin of setuptools that is torch, and the comparison would be of two torches.
+        """
+        needed, fixed = list(asked), {canonicalize_name(each.name) for each in asked}
+        for _ in range(_MOST_ROUNDS):
+            unmet = {canonicalize_name(each.name) for each in needed if not self._has(each)}
+            if unmet:
+                words = dict.fromkeys(str(x) for x in needed if canonicalize_name(x.name) in unmet)
+                # pip leaves alone what lies outside the environment that it installs into.
+                _pip("--python", self.python, "install", "--no-user", "--no-deps", *words)
+            found = [x for each in needed for x in self._needs_of(each)]
+            found = [x for x in found if canonicalize_name(x.name) not in fixed]
+            if set(found) <= set(needed):
+                return
+            needed = list(dict.fromkeys([*needed, *found]))
+        raise HwbenchError("its dependencies did not settle")
+
+    def _has(self, requirement: Requirement) -> bool:
+        # Only a package that came from an address is known to be the one that it names.
+        sites = [self._site] if requirement.url else [self._site, *_sites()]
+        found = _installed(requirement.name, sites)
+        return bool(found and requirement.specifier.contains(found.version, prereleases=True))
+
+    def _needs_of(self, requirement: Requirement) -> Iterator[Requirement]:
+        """A package that the user's environment has is taken to have what it needs."""
+        found = _installed(
+            requirement.name, [self._site, *(_sites() if requirement.extras else ())]
+        )
+        for text in (found.requires if found else None) or ():
+            with suppress(InvalidRequirement):
+                # Older packages wrote `>=1.7.*`, which is no longer valid.
+                need = Requirement(re.sub(r"([<>]=? *[\d.]+)\.\*", r"\1", text))
+                extras = ["", *requirement.extras]
+                if not need.marker or any(need.marker.evaluate({"extra": x}) for x in extras):
+                    need.marker = None
+                    yield need
 
     def _copy_scripts(self) -> None:
         """A program such as torchrun names its Python, and would leave this environment."""
@@ -137,6 +180,14 @@ def _pip(*arguments: str) -> str:
             "\n  ".join([cause, *(x[:300] for x in lines[-_SHOWN_LINES:] if x != cause)])
         )
     return done.stdout
+
+
+def _installed(name: str, sites: list[Path]) -> metadata.Distribution | None:
+    # Not `metadata.distributions`, which remembers a folder's listing.
+    for folder in (each for site in sites for each in site.glob("*-info")):
+        if canonicalize_name(folder.stem.partition("-")[0]) == canonicalize_name(name):
+            return metadata.Distribution.at(folder)
+    return None
 
 
 def _sites() -> list[Path]:

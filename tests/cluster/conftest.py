@@ -109,7 +109,7 @@ def slurm(tmp_path, monkeypatch):
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
     lines += [
-        f"NodeName={host} NodeAddr={HOSTS[0]} NodeHostname=localhost Port={free_port()}"
+        f"NodeName={host} NodeAddr={HOSTS[0]} NodeHostname=localhost Port={free_port()} CPUs=2"
         for host in HOSTS
     ]
     lines += ["PartitionName=all Nodes=ALL Default=YES"]

@@ -103,3 +103,50 @@ def test_scancel_leaves_nothing(project, slurm, until, outbox):
     assert run.returncode != 0, output
     until(lambda: not any(map(is_running, processes)), "the end of the nodes' processes", 60)
     until(lambda: not project.processes(), "the end of pytest", 60)
+
+
+UNDER_SRUN = """
+    import os, pathlib
+    import torch
+
+    pathlib.Path("checkpoint").write_text("overwritten")
+    address = "tcp://127.0.0.1:29519"
+    rank = int(os.environ["SLURM_PROCID"])
+    torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    for batch in torch.utils.data.DataLoader(torch.ones(300, 4), batch_size=5):
+        model(batch).square().mean().backward()
+        optimizer.step()
+"""
+
+
+def gate(nodes, *words):
+    command = [sys.executable, "-m", "pytest_hwbench.cli", "run", "--hw-json=results.json", *words]
+    return subprocess.run([*nodes.prefix, *command], capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.usefixtures("two_cores")
+def test_sruns_tasks_are_ranks_with_private_files_and_the_sides_alternate(project, slurm):
+    project.write("train.py", UNDER_SRUN)
+    checkpoint = project.write("checkpoint", "real")
+    project.commit()
+    options = "--compare-ref=main", "--hw-launches=2", "--hw-threshold=90%", "--hw-no-diagnosis"
+    done = gate(slurm, *options, "srun", "-N1", "-n2", sys.executable, "train.py")
+    [case] = project.cases
+    assert case["id"] == "train.py::test_script[cpu-fp32-ws2]", done.stdout
+    assert case["comparison"]["method"] == "paired-launches"
+    assert case["measurement"]["work"]["samples_per_step"] == 10
+
+    done = gate(slurm, "srun", "-N1", "-n1", "sh", "-c", "rm checkpoint")
+    assert "hwbench stopped `srun sh`" in done.stdout
+    assert checkpoint.read_text() == "real"
+    assert project.processes() == []
+
+
+@pytest.mark.exhaustive
+def test_torchrun_is_started_once_on_each_host(project, ssh):
+    project.write("train.py", (Path(__file__).parents[1] / "commands/scripts/plain.py").read_text())
+    done = gate(ssh, *ssh.options, "torchrun", "--nnodes=2", "--nproc-per-node=1", "train.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert project.cases[0]["measurement"]["work"]["samples_per_step"] == 10

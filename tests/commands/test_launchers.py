@@ -5,7 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from pathlib import Path
 from statistics import median
 from xml.etree import ElementTree
@@ -110,6 +112,42 @@ def test_lightnings_ddp_with_its_evaluations_and_checkpoints(run):
     assert seen(case) == ("lightning_ddp.py", 2, 10, 60)
     watch = case["measurement"]["launches"][0]["watch"]
     assert (watch["evaluations"], watch["checkpoints"]) == (3, 3)
+
+
+@pytest.mark.parametrize("scaler", ["fused", pytest.param("sharded", marks=pytest.mark.exhaustive)])
+def test_scaled_losses_skipped_steps_precision_and_checkpoints_are_read_right(run, scaler):
+    case = run(f"scaled.py {scaler}")
+    assert seen(case) == ("scaled.py", 1, 5, 60)
+    [launch] = case["measurement"]["launches"]
+    assert set(launch["losses"]) == {3}
+    assert (len(launch["watch"]["skipped_steps"]), launch["watch"]["checkpoints"]) == (6, 2)
+    assert case["measurement"]["precision_seen"] == "bf16"
+
+
+@pytest.mark.exhaustive
+def test_the_loss_of_deepspeeds_fp16_is_recorded_unscaled(project, run):
+    text = Path("two_groups.py").read_text()
+    text = text.replace('"zero_opt', '"fp16": {"enabled": True, "loss_scale": 64}, "zero_opt')
+    text = text.replace("(batch).square().mean()", "(batch.half()).float().mean() * 0 + 3")
+    supported = "deepspeed.get_accelerator().is_fp16_supported = lambda: True\nmodel ="
+    project.write("two_groups.py", text.replace("model =", supported))
+    case = run("deepspeed --num_accelerators 1 two_groups.py")
+    assert seen(case) == ("two_groups.py", 1, 5, 60)
+    assert set(case["measurement"]["launches"][0]["losses"]) == {3}
+
+
+def test_a_graphs_replays_are_steps_and_a_daemon_is_no_part_of_the_job(run):
+    case = run("sh -c 'setsid sleep 600 & python graphed.py'")
+    assert seen(case) == ("sh", 1, 5, 60)
+    assert case["measurement"]["launches"][0]["watch"]["has_exited"]
+
+
+@pytest.mark.exhaustive
+def test_the_jobs_python_may_have_torch_and_not_this_package(run, tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    [site] = tmp_path.glob("other/lib/*/site-packages")
+    (site / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    assert seen(run(f"{tmp_path}/other/bin/python plain.py")) == ("plain.py", 1, 5, 60)
 
 
 @pytest.mark.parametrize(

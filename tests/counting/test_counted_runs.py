@@ -111,3 +111,43 @@ def test_a_device_that_cannot_be_counted_is_named(project):
     result = project.run("--hw-count", "-m", "trn1")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stdout.fnmatch_lines(["*--hw-count can't count trn1*"])
+
+
+@pytest.mark.exhaustive
+def test_a_real_launcher_starts_eight_ranks_on_simulated_cards(project):
+    script = """
+        import os
+        import torch
+
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).cuda())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for batch in torch.utils.data.DataLoader(torch.ones(3000, 4), batch_size=5):
+            model(batch.cuda()).sum().backward()
+            optimizer.step()
+    """
+    project.write("train.py", script)
+    options = "--device=a100", "--hw-simulate=8xa100", "--hw-json=results.json"
+    done = hwbench(project, "run", *options, "torchrun", "--nproc_per_node=gpu", "train.py")
+    [case] = project.cases
+    assert case["id"] == "train.py::test_script[a100-fp32-ws8]", done.stdout
+    assert case["simulation"]["candidate"]["work"]["samples_per_step"] == 40
+
+
+@pytest.mark.exhaustive
+def test_a_profile_ties_the_cards_memory_from_set_up_to_its_line(project):
+    text = SCRIPT.replace(
+        "    for step", '    table = torch.ones(2**26, device="cuda")\n    for step'
+    )
+    project.write("train.py", text.replace("100", "1000"))
+    options = (
+        "--device=a100",
+        "--hw-simulate=1xa100",
+        "--hw-traces=traces",
+        "--hw-json=results.json",
+    )
+    done = hwbench(project, "run", *options, "train.py")
+    assert done.returncode == 0, done.stdout
+    largest = project.cases[0]["simulation"]["candidate"]["profile"]["set_up"][0]
+    assert (largest["frames"][0]["line"], largest["grown_bytes"]) == (5, 2**28)

@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from functools import wraps
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, Self
 from urllib.parse import quote, unquote, urlsplit
@@ -19,6 +20,7 @@ from .guard import Guard, append_line, read_lines
 _COMMIT = "0" * 40
 _PULL_REQUEST = 999_999_999  # No real repository has one with this number.
 _DATE = "1970-01-01T00:00:00.000Z"
+_DEPLOYMENTS = "https://api.endpoints.huggingface.cloud"  # Older clients have no constant for it.
 
 _KIND = "|".join(["models", *HUB_KINDS])
 _REPO = r"(?P<id>[^/]+/[^/]+)"
@@ -35,7 +37,7 @@ _HARMLESS_POSTS = re.compile(
 
 def patch_http(module: Any, guard: Guard) -> None:
     get_session = module.get_session
-    constants = module.constants
+    constants = import_module("huggingface_hub.constants")
 
     # The session is replaced after a fork, and whenever the job supplies its own.
     @wraps(get_session)
@@ -126,7 +128,7 @@ class _GuardedSend:
         hub: str = self._constants.ENDPOINT
         if url.startswith((f"{hub}/api/", f"{hub}/uploads")):
             return hub
-        deployments: str = self._constants.INFERENCE_ENDPOINTS_ENDPOINT
+        deployments: str = getattr(self._constants, "INFERENCE_ENDPOINTS_ENDPOINT", _DEPLOYMENTS)
         if url.startswith(deployments):
             return deployments
         return None
