@@ -101,9 +101,8 @@ def main() -> None:
         with _slower_machine(arguments.folder, unchanged[-1]):
             on_slower = [trial("slower-machine", index).case for index in range(counts[2])]
     found = [(case.verdict, case.outcome) for case in on_slower]
-    print(
-        f"a slower machine was red, with the code cleared, in {found.count(('machine-slower', 'failed'))} of {len(found)}: {found}"
-    )
+    red = found.count(("machine-slower", "failed"))
+    print(f"a slower machine was red, with the code cleared, in {red} of {len(found)}: {found}")
 
 
 if __name__ == "__main__":

@@ -37,20 +37,39 @@ _TURN_SECONDS = 0.2
 _ALLOWANCE_SECONDS = 3
 """What a run may take beside its multiple of a plain run."""
 
+# Each step spins for a share of the time that it has computed, so throughput falls by 7.5%.
+_NEAR_THRESHOLD = """
+import time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+FAULT, _last = False, []
+
+
+def _spin(*_):
+    now = time.thread_time()
+    while _last and time.thread_time() < now + (now - _last[0]) * 0.075 / 0.925:
+        pass
+    _last[:] = [time.thread_time()]
+
+
+register_optimizer_step_post_hook(_spin)
+"""
+_KNOBS = {"none": "FAULT = False\n", "fault": "FAULT = True\n", "near": _NEAR_THRESHOLD}
+
 T = TypeVar("T")
 
 
-def _prepare(script: Path, folder: Path, *, fault: bool) -> Path:
+def _prepare(script: Path, folder: Path, *, fault: str) -> Path:
     shutil.copytree(script, folder, dirs_exist_ok=True)
     (folder / "knobs.py").write_text("FAULT = False\n")
     git.run(folder, "init", "--initial-branch=main")
     git.run(folder, "add", ".")
     git.run(folder, "-c", "user.name=-", "-c", "user.email=-", "commit", "--message=script")
-    (folder / "knobs.py").write_text(f"FAULT = {fault}\n")
+    (folder / "knobs.py").write_text(_KNOBS[fault])
     return folder
 
 
-def _gate(script: Path, core: int, *, fault: bool) -> tuple[CaseResult, float]:
+def _gate(script: Path, core: int, *, fault: str) -> tuple[CaseResult, float]:
     with scratch_folder() as scratch:
         folder, results = (
             _prepare(script, scratch / "project", fault=fault),
@@ -69,7 +88,7 @@ def _gate(script: Path, core: int, *, fault: bool) -> tuple[CaseResult, float]:
         return read_record(results, Results).cases[0], seconds
 
 
-def _plain_seconds(script: Path, core: int, faults: list[bool]) -> list[float]:
+def _plain_seconds(script: Path, core: int, faults: list[str]) -> list[float]:
     """The times of plain runs, which take turns so that the drift cancels.
 
     Each has a launch's settings, and an empty compile cache. One whose threads sleep is not paused.
@@ -102,8 +121,8 @@ def _plain_seconds(script: Path, core: int, faults: list[bool]) -> list[float]:
 
 
 def _with_fault(script: Path, core: int) -> list[str]:
-    before, after = _plain_seconds(script, core, [False, True])
-    case, seconds = _gate(script, core, fault=True)
+    before, after = _plain_seconds(script, core, ["none", "fault"])
+    case, seconds = _gate(script, core, fault="fault")
     change = case.metrics[JOB_SECONDS].change if JOB_SECONDS in case.metrics else None
     stated = f"{change.estimate:+.0%}" if change else ""
     named = next(iter(causes(case)), "").partition(": ")[0]
@@ -115,7 +134,7 @@ def _with_fault(script: Path, core: int) -> list[str]:
 
 def _without_fault(script: Path, core: int) -> tuple[str, float]:
     """The verdict, and the run's time in launches of the job."""
-    case, seconds = _gate(script, core, fault=False)
+    case, seconds = _gate(script, core, fault="none")
     job = case.metrics[JOB_SECONDS].value if JOB_SECONDS in case.metrics else math.nan
     launches = len(case.measurement.launches) if case.measurement else 0
     text = explanation(case) if case.outcome != "passed" else case.verdict
@@ -127,10 +146,19 @@ def _without_fault(script: Path, core: int) -> tuple[str, float]:
     return str(case.verdict), (seconds - _ALLOWANCE_SECONDS) / job
 
 
+def _near_threshold(script: Path, core: int) -> str:
+    case, seconds = _gate(script, core, fault="near")
+    print(f"{script.name}: {seconds:.0f} s: {case.verdict}, {case.change}", file=sys.stderr)
+    return str(case.verdict)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m speed.regressions", description=__doc__)
     parser.add_argument("folders", nargs="*", type=Path, help="(default: those in speed/scripts)")
     parser.add_argument("--clean-runs", type=int, default=0, metavar="N", help="with no fault")
+    parser.add_argument(
+        "--near-runs", type=int, default=0, metavar="N", help="slowed by 1.5 times the threshold"
+    )
     parser.add_argument("--no-faults", action="store_true")
     parser.add_argument("--cores", type=int, default=1, help="how many runs go on at once")
     arguments = parser.parse_args()
@@ -150,12 +178,16 @@ def main() -> None:
         rows = pool.map(partial(on_a_core, _with_fault), [] if arguments.no_faults else scripts)
         clean = [scripts[run % len(scripts)] for run in range(arguments.clean_runs)]
         runs = pool.map(partial(on_a_core, _without_fault), clean)
+        slowed = [scripts[run % len(scripts)] for run in range(arguments.near_runs)]
+        near = pool.map(partial(on_a_core, _near_threshold), slowed)
         headers = ["Script", "Verdict", "Stated cost", "True cost", "Named first", "Plain runs"]
         print(tabulate(list(rows), headers, "github"), flush=True)
         if found := list(runs):
             verdicts, costs = zip(*found, strict=True)
             print(f"With no fault: {dict(Counter(verdicts))}")
             print(f"Median run: {median(costs):.1f} times the job, plus {_ALLOWANCE_SECONDS} s")
+        if slowed:
+            print(f"At 1.5 times the threshold: {dict(Counter(near))}")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,6 @@ from pytest_hwbench.records.profile import LibraryCall, Line, Stack
 _LEAST_SHARE = 0.5
 """Of the time that was gained."""
 _LEAST_DEVIATIONS = 3
-_BEYOND_EVEN = 1.5
-"""A function must have slowed this many times as much as the whole did."""
 _SHOWN_CALLERS = 2
 
 
@@ -68,20 +66,21 @@ def grown_call(
     if not (old.calls and 0 < before < after):
         return None
     gained = after - before
-    grown = [
-        each
-        for each in _growths(old, new, environments)
-        if each.added >= _LEAST_SHARE * gained
-        and each.added >= _BEYOND_EVEN * each.before * gained / before
-        and each.added**2
-        >= _LEAST_DEVIATIONS**2 * (each.before + each.call.seconds) * sample_seconds
-    ]
+    large = [x for x in _growths(old, new, environments) if x.added >= _LEAST_SHARE * gained]
+
+    def is_real(growth: _Growth) -> bool:
+        """Whether neither chance nor an even slowdown of everything explains it."""
+        share = growth.before / before
+        chance = math.sqrt((growth.before + growth.call.seconds) * sample_seconds)
+        beyond_even = gained * min(1.5 * share, (1 + share) / 2)
+        return share < 0.9 and growth.added >= max(beyond_even, _LEAST_DEVIATIONS * chance)
+
     known = {identity(frame) for stack in old.stacks for frame in stack.frames}
     is_new_line = bool(lines) and identity(lines[0].source) not in known
-    found = None if is_new_line else _likeliest(grown, gained)
+    found = None if is_new_line else _likeliest(list(filter(is_real, large)), gained)
     if found is None:
         return None
-    outer = [x for x in grown if x.package == found.package and x.call.depth < found.call.depth]
+    outer = [x for x in large if x.package == found.package and x.call.depth < found.call.depth]
     outer.sort(key=lambda each: -each.call.depth)
     callers = [_line(each.call) for each in outer[:_SHOWN_CALLERS]]
     frames = (frame for stack in new.stacks for frame in stack.frames)

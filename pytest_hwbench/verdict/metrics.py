@@ -75,9 +75,9 @@ class MetricComparison:
     ) -> None:
         """`shared` is whether the launches ran at once, on one core."""
         self._settling = settling
-        self.is_other_work = policy.expects_other_work and bool(work_changes(reference, candidate))
+        self._is_other_work = policy.expects_other_work and bool(work_changes(reference, candidate))
         # Samples of another length are other work, and tokens are not.
-        self._in_tokens = self.is_other_work and all(
+        self._in_tokens = policy.expects_other_work and all(
             side.tokens_per_second for side in (reference, candidate)
         )
         self._launch_noise = speed.SHARED_LAUNCH_NOISE if shared else speed.LAUNCH_NOISE
@@ -111,7 +111,7 @@ class MetricComparison:
     def _threshold_of(self, metric: Metric) -> float | None:
         """Two commands may trade memory or start-up for speed, or take other steps."""
         policy = self.policy
-        is_speed = metric.kind == "rate" or (metric.name == JOB_SECONDS and not self.is_other_work)
+        is_speed = metric.kind == "rate" or (metric.name == JOB_SECONDS and not self._is_other_work)
         is_gated = is_speed or metric.name in policy.thresholds or not policy.expects_other_work
         return policy.threshold_of(metric) if is_gated else None
 

@@ -26,7 +26,6 @@ class Table:
 """
 RELEASES = {"1.0": "pass", "1.1": "pass", "1.2": "(", "1.3": "pass", "1.10": "time.sleep(0.04)"}
 RELEASES["2.0"] = RELEASES["1.10"]
-NEEDS = "Requires-Dist: torch>=1.7\nRequires-Dist: absent; extra == 'all'\n"
 SCRIPT = """
     import torch
     from rows import Table
@@ -40,32 +39,29 @@ SCRIPT = """
 """
 
 
+def write_wheel(folder, name, version, needs, files):
+    info = f"{name}-{version}.dist-info"
+    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(
+            f"{info}/METADATA", "\n".join(fields + [f"Requires-Dist: {x}" for x in needs])
+        )
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in files))
+        for path, text in files.items():
+            wheel.writestr(path, text)
+
+
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     """The package is imported by another name than pip's, and has no `__version__`."""
     wheels = tmp_path / "wheels"
     wheels.mkdir()
     for version, check in RELEASES.items():
-        info = f"row_reader-{version}.dist-info"
-        files = {
-            "rows/__init__.py": LIBRARY.format(check=check),
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: row-reader\nVersion: {version}\n{NEEDS}",
-            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-            f"{info}/RECORD": "rows/__init__.py,,\n",
-        }
-        with zipfile.ZipFile(wheels / f"row_reader-{version}-py3-none-any.whl", "w") as wheel:
-            for name, text in files.items():
-                wheel.writestr(name, text)
-    for name, version, needs in [
-        ("pinning", "1", "sympy==0.1"),
-        ("sympy", "0.1", "row-reader<1.2"),
-    ]:
-        with zipfile.ZipFile(wheels / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-            info = f"{name}-{version}.dist-info"
-            fields = f"Name: {name}\nVersion: {version}\nRequires-Dist: {needs}\n"
-            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\n{fields}")
-            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-            wheel.writestr(f"{info}/RECORD", "")
+        files = {"rows/__init__.py": LIBRARY.format(check=check)}
+        write_wheel(wheels, "row_reader", version, ["torch>=1.7", "absent; extra == 'all'"], files)
+    write_wheel(wheels, "pinning", "1", ["sympy==0.1"], {})
+    write_wheel(wheels, "sympy", "0.1", ["row-reader<1.2"], {})
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
