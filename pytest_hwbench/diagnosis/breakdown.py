@@ -46,10 +46,10 @@ class Breakdown:
 def _parts(watch: Watch, stacks: JobProfile) -> dict[str, float]:
     later = watch.seconds - watch.start_up_seconds
     sampled: dict[str, float] = {str(name): seconds for name, seconds in stacks.phases.items()}
-    if (
-        not watch.evaluations
-    ):  # A model that runs without gradients in each step, as a teacher does.
-        sampled["forward"] = sampled.get("forward", 0) + sampled.pop("evaluation", 0)
+    # A job that never evaluates may still run a teacher, or update its weights, without gradients.
+    moves = {"evaluation": "forward", "no_grad": "other"}
+    for old, new in ({"no_grad": "evaluation"} if watch.evaluations else moves).items():
+        sampled[new] = sampled.get(new, 0) + sampled.pop(old, 0)
     # Nothing can be sampled while Python shuts down, or in a later program that is not Python.
     exit_ = min(max(0.0, later - sum(sampled.values())), watch.compared_ending_seconds)
     scale = (later - exit_) / (sum(sampled.values()) or 1)

@@ -12,6 +12,7 @@ from pytest_hwbench.records.measurement import POWER_CAP, Measurement
 from pytest_hwbench.records.profile import (
     Counts,
     JobProfile,
+    LibraryTimes,
     Operator,
     Phase,
     Profile,
@@ -169,7 +170,10 @@ def _in_job(
                 "ending": later and with_ending,
             }
             parts += [
-                (Sampled(getattr(profile, x), profile.libraries.get(x, [])), factor / len(profiles))
+                (
+                    Sampled(getattr(profile, x), profile.libraries.get(x) or LibraryTimes()),
+                    factor / len(profiles),
+                )
                 for x, factor in factors.items()
                 if factor
             ]

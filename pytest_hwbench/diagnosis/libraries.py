@@ -9,7 +9,7 @@ from pytest_hwbench.diagnosis.lines import grouped, identity
 from pytest_hwbench.diagnosis.stacks import own_seconds, scaled
 from pytest_hwbench.records.judgement import Culprit, Package
 from pytest_hwbench.records.measurement import Environment
-from pytest_hwbench.records.profile import LibraryCall, Line, Stack
+from pytest_hwbench.records.profile import LibraryCall, LibraryTimes, Line, Stack
 
 _LEAST_SHARE = 0.5
 """Of the time that was gained."""
@@ -22,18 +22,17 @@ class Sampled:
     """One side's samples, from one or more parts of its job."""
 
     stacks: Sequence[Stack]
-    calls: Sequence[LibraryCall]
+    libraries: LibraryTimes
 
     @classmethod
-    def joined(cls, parts: Iterable[tuple["Sampled", float]]) -> "Sampled":
+    def joined(cls, parts: Sequence[tuple["Sampled", float]]) -> "Sampled":
         """Each part comes with a factor for its seconds."""
-        stacks: list[Stack] = []
-        calls: list[LibraryCall] = []
-        for part, factor in parts:
-            stacks += scaled(part.stacks, factor)
-            calls += [_scaled(call, factor) for call in part.calls]
-        by_function = grouped(calls, lambda call: (call.file, call.function))
-        return cls(stacks, list(map(_summed, by_function.values())))
+        stacks = [stack for part, factor in parts for stack in scaled(part.stacks, factor)]
+        calls = [(call, factor) for part, factor in parts for call in part.libraries.calls]
+        by_function = grouped(calls, lambda pair: (pair[0].file, pair[0].function))
+        leaves = _added_up((part.libraries.leaves, factor) for part, factor in parts)
+        summed = list(map(_summed, by_function.values()))
+        return cls(stacks, LibraryTimes(calls=summed, leaves=leaves))
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,10 @@ class _Growth:
     call: LibraryCall
     package: Package
     before: float
+    added: float
     added_inside: float
     """Apart from any code of the project's that it called."""
     is_edited: bool
-
-    @property
-    def added(self) -> float:
-        return self.call.seconds - self.before
 
 
 def grown_call(
@@ -63,7 +59,7 @@ def grown_call(
 ) -> Culprit | None:
     """`lines` are those of the project's own that were named for the same growth."""
     before, after = own_seconds(old.stacks), own_seconds(new.stacks)
-    if not (old.calls and 0 < before < after):
+    if not (old.libraries.calls and 0 < before < after):
         return None
     gained = after - before
     large = [x for x in _growths(old, new, environments) if x.added >= _LEAST_SHARE * gained]
@@ -125,15 +121,20 @@ def _growths(
         return call.file if is_module else call.file.partition("/")[0], call.function
 
     # A function may have moved to another file of its package.
-    earlier = {anywhere(call): call for call in reversed(old.calls)}
-    earlier |= {(call.file, call.function): call for call in old.calls}
-    for call in new.calls:
+    earlier = {anywhere(call): call for call in reversed(old.libraries.calls)}
+    earlier |= {(call.file, call.function): call for call in old.libraries.calls}
+    grown_leaves = _added_up([(new.libraries.leaves, 1), (old.libraries.leaves, -1)])
+    for call in new.libraries.calls:
         was = earlier.get((call.file, call.function)) or earlier.get(anywhere(call))
+        # A wrapper that is new, or was renamed, has all its time new, though nothing below it grew.
+        own_leaves = _added_up([(call.leaves, 1), (was.leaves if was else {}, -1)])
+        added = sum(min(x, max(0, grown_leaves.get(name, 0))) for name, x in own_leaves.items())
         yield _Growth(
             call=call,
             package=_package(call.file, *environments),
             before=was.seconds if was else 0,
-            added_inside=call.inner_seconds - (was.inner_seconds if was else 0),
+            added=added,
+            added_inside=min(added, call.inner_seconds - (was.inner_seconds if was else 0)),
             is_edited=was is None or was.digest != call.digest,
         )
 
@@ -148,14 +149,19 @@ def _line(call: LibraryCall) -> Line:
     return Line(file=call.file, line=call.line, function=call.function, span=call.span)
 
 
-def _scaled(call: LibraryCall, factor: float) -> LibraryCall:
-    seconds = {"seconds": call.seconds * factor, "inner_seconds": call.inner_seconds * factor}
-    return call.model_copy(update=seconds)
-
-
-def _summed(calls: list[LibraryCall]) -> LibraryCall:
-    seconds = {
-        "seconds": math.fsum(call.seconds for call in calls),
-        "inner_seconds": math.fsum(call.inner_seconds for call in calls),
+def _summed(calls: list[tuple[LibraryCall, float]]) -> LibraryCall:
+    """One function's times, each with its factor."""
+    times = {
+        "seconds": math.fsum(call.seconds * factor for call, factor in calls),
+        "inner_seconds": math.fsum(call.inner_seconds * factor for call, factor in calls),
+        "leaves": _added_up((call.leaves, factor) for call, factor in calls),
     }
-    return max(calls, key=lambda call: call.seconds).model_copy(update=seconds)
+    return max(calls, key=lambda pair: pair[0].seconds)[0].model_copy(update=times)
+
+
+def _added_up(parts: Iterable[tuple[dict[str, float], float]]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for seconds, factor in parts:
+        for name, each in seconds.items():
+            totals[name] = totals.get(name, 0) + each * factor
+    return totals

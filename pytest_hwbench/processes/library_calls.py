@@ -1,12 +1,12 @@
 """From the libraries' frames in sampled stacks to their functions' times, and to a job's phases."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pytest_hwbench.records.profile import JobPhase, LibraryCall
+from pytest_hwbench.records.profile import JobPhase, LibraryCall, LibraryTimes
 from pytest_hwbench.worker.protocol import SourceLine
 
 _KEPT_CALLS = 80
@@ -25,6 +25,7 @@ _PHASES: dict[JobPhase, str] = {
     "optimizer": r"torch/(optim/|nn/utils/clip_grad.py|amp/grad_scaler.py)"
     r"|DeepSpeedEngine\.step$|\.zero_grad$",
 }
+_WITHOUT_GRADIENTS: dict[JobPhase, JobPhase] = {"forward": "evaluation", "other": "no_grad"}
 # These are in nearly every stack, and say nothing of it.
 _PLUMBING = r"torch/(nn/modules/module|utils/_contextlib|_tensor|_compile|_jit_internal).py$"
 
@@ -66,10 +67,16 @@ class Sample:
         return [frame[0] for frame in self.frames if isinstance(frame, tuple)]
 
     @property
+    def leaf(self) -> str:
+        """The package of its innermost frame, or nothing for the project's own."""
+        frame = self.frames[-1] if self.frames else None
+        return frame[0].file.partition("/")[0] if isinstance(frame, tuple) else ""
+
+    @property
     def phase(self) -> JobPhase:
         seen = {function.phase for function in self.functions}
         phase = next((name for name in _PHASES if name in seen), None) or "other"
-        return "evaluation" if self.has_no_grad and phase == "forward" else phase
+        return _WITHOUT_GRADIENTS.get(phase, phase) if self.has_no_grad else phase
 
 
 def phases_of(samples: Iterable[Sample], *, blocks_on_others: bool) -> dict[JobPhase, float]:
@@ -90,6 +97,7 @@ class _Total:
     seconds: float = 0
     inner_seconds: float = 0
     depth: float = 0
+    leaves: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     lines: Counter[int] = field(default_factory=Counter)
     callers: Counter[tuple[str, int]] = field(default_factory=Counter)
 
@@ -101,10 +109,13 @@ class _Total:
             self.callers[caller.file, caller.line] += round(seconds * 1e6)
 
 
-def costliest_calls(samples: Sequence[Sample]) -> list[LibraryCall]:
+def costliest_calls(samples: Sequence[Sample]) -> LibraryTimes:
     """Each function's time includes that of all that it called."""
     totals: dict[Function, _Total] = {}
+    leaves: defaultdict[str, float] = defaultdict(float)
     for sample in samples:
+        leaf = sample.leaf
+        leaves[leaf] += sample.seconds
         own = [depth for depth, x in enumerate(sample.frames) if isinstance(x, SourceLine)]
         caller, seen = None, set()
         for depth, frame in enumerate(sample.frames):
@@ -114,10 +125,11 @@ def costliest_calls(samples: Sequence[Sample]) -> list[LibraryCall]:
                 seen.add(frame[0])
                 total = totals.setdefault(frame[0], _Total())
                 total.add(sample.seconds, depth, frame[1], caller)
+                total.leaves[leaf] += sample.seconds
                 total.inner_seconds += sample.seconds * (depth > max(own, default=-1))
     least = max(1e-9, _LEAST_SHARE * sum(sample.seconds for sample in samples))
     ranked = sorted(totals.items(), key=lambda pair: -pair[1].seconds)[:_KEPT_CALLS]
-    return [
+    calls = [
         LibraryCall(
             file=function.file,
             function=function.name,
@@ -127,8 +139,16 @@ def costliest_calls(samples: Sequence[Sample]) -> list[LibraryCall]:
             depth=round(total.depth / total.seconds, 1),
             seconds=round(total.seconds, 4),
             inner_seconds=round(total.inner_seconds, 4),
+            leaves=_rounded(total.leaves),
             caller=total.callers.most_common(1)[0][0] if total.callers else None,
         )
         for function, total in ranked
         if total.seconds >= least
     ]
+    return LibraryTimes(calls=calls, leaves=_rounded(leaves))
+
+
+def _rounded(seconds: dict[str, float]) -> dict[str, float]:
+    """Without the packages that have next to none of it."""
+    least = _LEAST_SHARE * sum(seconds.values())
+    return {name: round(each, 4) for name, each in seconds.items() if each >= least}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_hwbench.processes.library_calls import Function, Sample, costliest_calls, phases_of
-from pytest_hwbench.records.profile import JobPhase, LibraryCall
+from pytest_hwbench.records.profile import JobPhase, LibraryTimes
 from pytest_hwbench.worker.protocol import SourceLine, StackTime
 
 _KEPT_STACKS = 80
@@ -21,7 +21,7 @@ class RankSamples:
     """One rank's stacks."""
 
     stacks: list[StackTime]
-    libraries: list[LibraryCall]
+    libraries: LibraryTimes
     """With those of the processes that take no steps."""
     phases: dict[JobPhase, float]
 

@@ -8,7 +8,7 @@ from pytest_hwbench.records.base import Amount, Record
 from pytest_hwbench.worker.protocol import Within
 
 Phase = Literal["input", "forward", "backward", "optimizer", "communication"]
-JobPhase = Literal[Phase, "evaluation", "checkpoints", "other"]
+JobPhase = Literal[Phase, "evaluation", "checkpoints", "no_grad", "other"]
 
 
 class Operator(Record):
@@ -70,8 +70,18 @@ class LibraryCall(Record):
     seconds: Amount
     inner_seconds: Amount
     """The part in which it had called no code of the project's."""
+    leaves: dict[str, Amount]
+    """Its seconds by the package of the innermost frame. The project's own has no name."""
     caller: tuple[str, int] | None = None
     """The project's file and line that led there."""
+
+
+class LibraryTimes(Record):
+    """The costliest functions of libraries in some samples."""
+
+    calls: list[LibraryCall] = Field(default_factory=list)
+    leaves: dict[str, Amount] = Field(default_factory=dict)
+    """Of all those samples."""
 
 
 class LineProfile(Record):
@@ -130,8 +140,8 @@ class JobProfile(Record):
     """From the end of the start-up to the script's last line."""
     ending: list[Stack] = Field(default_factory=list)
     """Of Python's exit, and of any later process."""
-    libraries: dict[str, list[LibraryCall]] = Field(default_factory=dict)
-    """The costliest functions in each of those three parts."""
+    libraries: dict[str, LibraryTimes] = Field(default_factory=dict)
+    """For each of those three parts."""
     phases: dict[JobPhase, Amount] = Field(default_factory=dict)
     """The main thread's seconds after the start-up."""
     step_count: NonNegativeInt = 0
@@ -154,7 +164,7 @@ class Profile(Record):
     """Its place among a watched job's steps, if it is of a later stretch than the timed steps."""
     lines: list[LineProfile] = Field(default_factory=list)
     stacks: list[Stack] = Field(default_factory=list)
-    libraries: list[LibraryCall] = Field(default_factory=list)
+    libraries: LibraryTimes = LibraryTimes()
     set_up: list[Stack] = Field(default_factory=list)
     """The lines that took memory before the first step: on a GPU, the card's."""
     counts: Counts | None = None

@@ -137,10 +137,17 @@ def test_a_real_launcher_starts_eight_ranks_on_simulated_cards(project):
 
 @pytest.mark.exhaustive
 def test_a_profile_ties_the_cards_memory_from_set_up_to_its_line(project):
-    text = SCRIPT.replace(
-        "    for step", '    table = torch.ones(2**26, device="cuda")\n    for step'
-    )
-    project.write("train.py", text.replace("100", "1000"))
+    script = """
+        import torch
+
+        model = torch.nn.Linear(4, 1).cuda()
+        table = torch.ones(2**26, device="cuda")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1000):
+            model(torch.ones(2, 4, device="cuda")).sum().backward()
+            optimizer.step()
+    """
+    project.write("train.py", script)
     options = (
         "--device=a100",
         "--hw-simulate=1xa100",

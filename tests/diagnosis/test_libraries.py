@@ -72,6 +72,14 @@ def test_with_the_same_release_what_was_turned_on_is_named():
     assert blamed(USUAL, USUAL | {evaluation: 4}, upgrade="1") == ("evaluate", 4)
 
 
+def test_a_new_wrapper_round_old_work_is_not_blamed():
+    wrapped = {":main lib/a.py:fit lib/a.py:step lib/a.py:a lib/a.py:b torch/a.py:linear": 10}
+    assert blamed(USUAL, wrapped | {":main lib/a.py:fit lib/b.py:log dep/c.py:draw": 4}) == (
+        "log",
+        3,
+    )
+
+
 def test_an_even_slowdown_names_no_function():
     assert blamed(USUAL, {path: 1.4 * seconds for path, seconds in USUAL.items()}) is None
 

@@ -29,7 +29,10 @@ JOB = """
 
     class Model(torch.nn.Linear):
         def forward(self, x):
-            time.sleep(0.01 if torch.is_grad_enabled() else 0.5)
+            time.sleep(0.01)
+            until = time.thread_time() + 0.3 * (not torch.is_grad_enabled())
+            while time.thread_time() < until:
+                pass
             return super().forward(x)
 
     @torch.compile(backend="eager", dynamic=False)
