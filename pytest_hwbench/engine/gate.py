@@ -14,6 +14,7 @@ from pytest_hwbench.engine.request import (
     OtherSide,
     Request,
     StoredBaseline,
+    TooLarge,
 )
 from pytest_hwbench.engine.runner import Diverged
 from pytest_hwbench.engine.series import Lease, MoreRanks, Series
@@ -50,7 +51,8 @@ def run(
         gate = _Gate(request, hosts, against, show, on_round, deadline)
         return gate.run()
     except NotRun as reason:
-        return CaseResult(id=request.id, outcome="not-run", error=str(reason))
+        too_large = isinstance(reason, TooLarge)
+        return CaseResult(id=request.id, outcome="not-run", error=str(reason), too_large=too_large)
     except HwbenchError as error:
         diverged = isinstance(error, Diverged)
         comparing = isinstance(against, StoredBaseline | OtherSide)
@@ -117,7 +119,7 @@ class _Gate:
         room = allocation.memory_bytes
         # A card reports a little less than its nominal size.
         if self._request.memory_gib and room < _NOMINAL_SHARE * self._request.memory_gib * 2**30:
-            raise NotRun(
+            raise TooLarge(
                 f"it can't fit: its marker asks for a device of {self._request.memory_gib} GiB, "
                 f"and {allocation.device} has {room / 2**30:,.1f} GiB"
             )
@@ -127,7 +129,7 @@ class _Gate:
             case.shape, case.layout, case.world_size, case.batch_size, case.precision
         )
         if needed > room:
-            raise NotRun(
+            raise TooLarge(
                 f"it can't fit: a rank needs at least {needed / 2**30:,.1f} GiB, and has "
                 f"{room / 2**30:,.1f} GiB on {allocation.device} (see `hwbench plan`)"
             )

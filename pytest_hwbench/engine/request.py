@@ -93,6 +93,10 @@ class NotRun(HwbenchError):
     """The case is skipped, and the results say why."""
 
 
+class TooLarge(NotRun):
+    """The case can't fit on this hardware, and never will."""
+
+
 @dataclass(frozen=True)
 class Deadline:
     """When a run starts no more cases, on the monotonic clock."""

@@ -83,7 +83,7 @@ def _gap(
     if failures:
         return Gap(case_id, key, "failing", since, age.days, failures[-1].reason, failures[-1].at)
     reason = misses[-1].reason if misses else None
-    could_run = key or any(x.kind == "not-run" and "can't fit" not in x.reason for x in misses)
+    could_run = key or any(x.kind == "not-run" for x in misses)
     if age > MAX_AGE and could_run:
         return Gap(case_id, key, "overdue", since, age.days, reason)
     if key:

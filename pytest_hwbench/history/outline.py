@@ -19,10 +19,11 @@ from pytest_hwbench.records.base import Record
 from pytest_hwbench.records.files import known_part
 from pytest_hwbench.records.judgement import Outcome, Policy
 from pytest_hwbench.records.measurement import Environment, Key, Settings, Work, trim_count
+from pytest_hwbench.records.migrations import was_too_large
 from pytest_hwbench.registry.metrics import PEAK_MEMORY, THROUGHPUT, Direction, Kind
 
 R = TypeVar("R", bound=Record)
-MissingKind = Literal["failed", "not-run", "simulated"]
+MissingKind = Literal["failed", "not-run", "too-large", "simulated"]
 _Positive = Annotated[float, Meta(gt=0, le=1e30)]
 _Moment = Annotated[datetime, Meta(tz=True)]
 
@@ -162,6 +163,7 @@ class _Case(Struct):
     peak_memory_bytes: int | None = None
     metrics: dict[str, NightlyMetric] = {}
     error: str | None = None
+    too_large: bool = False
     policy: _Policy = _Policy()
     measurement: _Measurement | None = None
     count: _Count | None = None
@@ -195,6 +197,8 @@ def outline(path: Path, data: bytes) -> Run:
             reason = "its work was only counted" if case.count else "it ran on a simulated GPU"
         elif case.error or not key:
             kind = "failed" if case.outcome == "failed" else "not-run"
+            is_too_large = case.too_large if results.format >= 3 else was_too_large(case.error)
+            kind = "too-large" if kind == "not-run" and is_too_large else kind
             reason = (case.error or "nothing was measured").strip().partition("\n")[0]
         else:
             continue

@@ -31,7 +31,15 @@ def migrated(content: Any) -> Any:
         return _with_observations(content)
     if content["format"] == 1:
         cases = [_with_metrics(x) if isinstance(x, dict) else x for x in cases]
-    return content | {"cases": [_with_source(_with_observations(case)) for case in cases]}
+    cases = [_with_source(_with_observations(case)) for case in cases]
+    fits = [not was_too_large(_table(case).get("error")) for case in cases]
+    marked = [x if fit else x | {"too_large": True} for x, fit in zip(cases, fits, strict=True)]
+    return content | {"cases": marked}
+
+
+def was_too_large(error: object) -> bool:
+    """Before format 3, only its error said so."""
+    return isinstance(error, str) and "can't fit" in error
 
 
 def _with_observations(holder: Any) -> Any:

@@ -121,6 +121,8 @@ class CaseResult(Record):
     """A sentence for each of the policy's limits that a metric is beyond."""
     error: str | None = None
     """Why the case failed, if it was not for its verdict, or why it was not run."""
+    too_large: bool = False
+    """Whether it was not run because it can't fit."""
     diverged: bool = False
     """Whether the error is a loss that is not finite."""
     slowest_rank: int | None = None
