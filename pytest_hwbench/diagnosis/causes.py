@@ -56,7 +56,8 @@ def diagnose(
         in_steps = culprits.in_steps(old, new, *seconds, on_cpu=on_cpu)
         lines = in_steps or lines
         if on_cpu or not in_steps:
-            in_library = in_library or _in_profiled_library(reference, candidate, seconds, lines)
+            suspects = lines if _may_be_the_code(reference, candidate, judgement) else []
+            in_library = in_library or _in_profiled_library(reference, candidate, seconds, suspects)
         else:
             in_library = None  # The stacks showed only where the host waits for the device.
         named = bool(lines or in_library)
@@ -182,7 +183,15 @@ def _in_job(
     before, now = sampled(old), sampled(new)
     lines = culprits.in_job(before.stacks, now.stacks)
     environments = reference.environment, candidate.environment
-    return lines, grown_call(before, now, environments, lines, sample_seconds=JOB_PERIOD)
+    suspects = lines if _may_be_the_code(reference, candidate, judgement) else []
+    return lines, grown_call(before, now, environments, suspects, sample_seconds=JOB_PERIOD)
+
+
+def _may_be_the_code(reference: Measurement, candidate: Measurement, judgement: Judgement) -> bool:
+    """If not, a line that only one side's samples show is not new, but was too quick to be seen."""
+    if (parts := judgement.parts) and parts.libraries:
+        return parts.code.estimate < parts.libraries.estimate
+    return reference.commit != candidate.commit
 
 
 def _in_profiled_library(

@@ -57,7 +57,7 @@ def grown_call(
     sample_seconds: float,
     unit: str = "",
 ) -> Culprit | None:
-    """`lines` are those of the project's own that were named for the same growth."""
+    """`lines` are the project's own that were named for the same growth, and may be new."""
     before, after = own_seconds(old.stacks), own_seconds(new.stacks)
     if not (old.libraries.calls and 0 < before < after):
         return None

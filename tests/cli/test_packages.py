@@ -18,7 +18,7 @@ import time
 
 class Table:
     def row(self):
-        time.sleep(0.01)
+        self.is_read = True
         return self.check()
 
     def check(self):
@@ -27,13 +27,14 @@ class Table:
 RELEASES = {"1.0": "pass", "1.1": "pass", "1.2": "(", "1.3": "pass", "1.10": "time.sleep(0.04)"}
 RELEASES["2.0"] = RELEASES["1.10"]
 SCRIPT = """
-    import torch
+    import time, torch
     from rows import Table
 
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(60):
         Table().row()
+        time.sleep(0.01)
         model(torch.ones(2, 4)).sum().backward()
         optimizer.step()
 """
