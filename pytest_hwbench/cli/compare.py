@@ -98,7 +98,7 @@ def _judge(case: CaseResult, stored: Stored | None, arguments: argparse.Namespac
     policy = _policy(
         case, arguments, paired=not stored and bool(before and before.method != "stored")
     )
-    if stored:
+    if stored and not _was_compared_with(stored(side.key)[0], before):
         comparison = _against_stored(side, stored, policy)
     elif before is None:
         raise HwbenchError(
@@ -115,6 +115,12 @@ def _judge(case: CaseResult, stored: Stored | None, arguments: argparse.Namespac
     return result.model_copy(
         update=unknown_fields(case) | {"traces": case.traces, "command": case.command}
     )
+
+
+def _was_compared_with(baseline: Observation | None, before: Comparison | None) -> bool:
+    """If so, what the run learnt from the baseline's commit and of its machine still holds."""
+    reference = before.reference if before and before.method == "stored" else None
+    return bool(baseline and reference and baseline.recorded_at == reference.recorded_at)
 
 
 def _check_metrics_are_known(case: CaseResult, measurement: Measurement) -> None:

@@ -4,9 +4,9 @@ import sys
 import time
 
 import pytest
-from pytest_hwbench.cli.commits import PytestPairs
 
 from pytest_hwbench.cli import main
+from pytest_hwbench.cli.pairs import PytestPairs
 from pytest_hwbench.cli.workspace import as_python_m, call_of
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.verdict import judge

@@ -147,7 +147,9 @@ def test_built_in_workloads_follow_the_recipes(neuron, name, given, flags, funct
     os.environ.update(given)
     backend = neuron.open(name, workloads.__name__ if name in workloads.__all__ else "mine")
     assert stack.describe_variables()["NEURON_CC_FLAGS"] == flags
-    assert stack.describe_stack(backend)["XLA_DISABLE_FUNCTIONALIZATION"] == functionalization
+    assert (
+        stack.describe_loaded(backend).stack["XLA_DISABLE_FUNCTIONALIZATION"] == functionalization
+    )
 
 
 def test_a_variable_that_a_baseline_did_not_record_is_no_change(monkeypatch):
@@ -157,7 +159,7 @@ def test_a_variable_that_a_baseline_did_not_record_is_no_change(monkeypatch):
     gpu = SimpleNamespace(settings=(name,), versions=dict)
 
     def recorded(without=None):
-        found = {"stack": stack.describe_stack(gpu), "variables": stack.describe_variables()}
+        found = {"stack": stack.describe_loaded(gpu).stack, "variables": stack.describe_variables()}
         found = {key: {k: v for k, v in x.items() if k != without} for key, x in found.items()}
         return Environment(host="a", kernel="6", devices=["0"], threads=1, **found)
 
