@@ -92,7 +92,7 @@ def lightning():
 
 
 if __name__ == "__main__":
-    match sys.argv[1]:
+    match sys.argv[-1]:  # DeepSpeed puts an option before it.
         case "ddp" | "slurm":
             plain(int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]))
         case "spawn":

@@ -201,12 +201,13 @@ def test_the_log_learns_runs_and_not_the_faults_among_them(night, tmp_path):
     assert log.past_of(usual.measurement) == []
 
 
-def test_history_shows_the_nights_that_a_creep_came_from(night, tmp_path, capsys):
-    for day, code in enumerate([1, 1, 1.02, 1.02, 1.04, 1.06], 1):
+@pytest.mark.parametrize("undone", [1, 1.12])
+def test_history_shows_the_nights_that_a_creep_came_from(night, tmp_path, capsys, undone):
+    for day, code in enumerate([undone, 1, 1.02, 1.02, 1.04, 1.06], 1):
         case = night(code)
         when = {"recorded_at": TODAY.replace(day=day), "commit": f"c{code}"}
         case = case.model_copy(update={"measurement": case.measurement.model_copy(update=when)})
-        assert (case.verdict == "regressed") == (day == 6)
+        assert (case.verdict == "regressed") == (code > 1.05)
         write_record(tmp_path / f"{day}.json", Results(format=3, created_at=TODAY, cases=[case]))
     assert main(["history", str(tmp_path), "--check"]) == 1
     pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
