@@ -82,7 +82,11 @@ MODES = {
     "stored": ["--compare-baseline"],
     "ref": ["--compare-ref=main"],
     "xdist": ["--compare-baseline", "-n2"],
-    "command": ["--compare-ref=main", "--hw-launches=2", "sh", "-c", "python train.py && true"],
+    "command": [
+        *("--compare-ref=main", "--hw-launches=2"),
+        "--hw-timeout=30",  # Its first step waits for a cold start.
+        *("sh", "-c", "python train.py && true"),
+    ],
 }
 IN_A_WORKER = ["exception", "segfault", "exit 0", "hang", "NaN", "daemon"]
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
