@@ -16,8 +16,10 @@ from pytest_hwbench.registry.metrics import (
     JOB_SECONDS,
     KERNEL_LAUNCHES,
     MEMORY_GROWTH,
+    PAGEABLE_BYTES,
     PEAK_MEMORY,
     THROUGHPUT,
+    WEIGHTED_FLOPS,
     Metric,
 )
 
@@ -27,9 +29,15 @@ def _rate(name: str, unit: str, total: str, tasks: tuple[str, ...] | None = None
     return Metric(name=name, unit=unit, better="higher", kind="rate", read=read, tasks=tasks)
 
 
-def _count(name: str, unit: str, label: str, threshold: float = 0.005) -> Metric:
+def _count(name: str, unit: str, label: str, threshold: float = 0.005, slack: float = 0) -> Metric:
     return Metric(
-        name=name, unit=unit, label=label, better="lower", threshold=threshold, kind="count"
+        name=name,
+        unit=unit,
+        label=label,
+        better="lower",
+        threshold=threshold,
+        kind="count",
+        slack=slack,
     )
 
 
@@ -133,4 +141,7 @@ METRICS = [
     _count(KERNEL_LAUNCHES, "", "kernel launches"),
     _count(HOST_SYNCS, "", "host syncs", threshold=0),
     _count(COLLECTIVE_BYTES, "B", "collective traffic"),
+    _count(WEIGHTED_FLOPS, "FLOP", "arithmetic weighted by its precision"),
+    # CUDA stages a copy this small and returns at once.
+    _count(PAGEABLE_BYTES, "B", "copies from pageable memory", slack=2**16),
 ]

@@ -197,11 +197,11 @@ class Options:
         "make a launch's writes under a path, or its uploads to an address, real; can repeat",
         default=(),
     )
-    price: float | None = _option(
+    price: dict[str, float] | None = _option(
         "--hw-price",
         "DOLLARS",
-        "the price of one device for an hour, such as 3.90 or 31.22/8",
-        values.price,
+        "the price of one device for an hour, such as 3.90, 31.22/8 or v100=3.06,a100=4.10",
+        values.prices,
     )
     epochs: float | None = _option(
         "--hw-epochs", "N", "really train this many epochs, in one launch", values.positive

@@ -29,6 +29,10 @@ NUMBER_FORMATS: dict[str, NumberFormat] = {
 }
 
 
+FLOP_WEIGHTS = {"fp8": 0.5, "half": 1, "tf32": 2, "fp32": 16, "fp64": 32}
+"""What a FLOP costs in each kind of arithmetic, as the peaks of an A100 and an H100 suggest."""
+
+
 def precisions_of(capability: tuple[int, ...]) -> tuple[str, ...]:
     """The precisions of a CUDA compute capability."""
     return tuple(

@@ -120,6 +120,14 @@ def price(value: object) -> float:
         ) from None
 
 
+def prices(value: object) -> dict[str, float]:
+    """By card, as in `v100=3.06,a100=32.77/8`. A price for any card has an empty name."""
+    entries = [entry.rpartition("=") for entry in str(value).split(",")]
+    if entries[1:] and not all(name for name, _, _ in entries):
+        return {"": price(value)}  # It says what is wrong.
+    return {name.strip(): price(dollars) for name, _, dollars in entries}
+
+
 def one_of(what: str, *names: T) -> Callable[[object], T]:
     def parse(value: object) -> T:
         for name in names:

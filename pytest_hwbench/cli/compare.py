@@ -10,6 +10,7 @@ from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.cli.outputs import finishing, is_among
 from pytest_hwbench.errors import HwbenchError, unknown
 from pytest_hwbench.options import EVERY_CASE
+from pytest_hwbench.planning.prediction import with_predictions
 from pytest_hwbench.records.baselines import BaselineStore, read_observations
 from pytest_hwbench.records.counts import Count
 from pytest_hwbench.records.files import (
@@ -108,7 +109,9 @@ def _judge(case: CaseResult, stored: Stored | None, arguments: argparse.Namespac
     else:
         comparison = _again(side, before, policy)
     if isinstance(side, Count):
-        result = counts.conclude(side, comparison, policy)
+        timed = case.prediction.timed_seconds if case.prediction else None
+        result = with_predictions(counts.conclude(side, comparison, policy), timed_seconds=timed)
+        result = result.model_copy(update={"priced_cards": case.priced_cards})
     else:
         _check_metrics_are_known(case, side)
         result = judge.conclude(side, comparison, policy)

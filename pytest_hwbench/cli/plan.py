@@ -9,9 +9,11 @@ from pathlib import Path
 from pytest_hwbench import values
 from pytest_hwbench.cli.arguments import checked
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.hardware.catalogue import known_cards
 from pytest_hwbench.layout import Layout, Shape
 from pytest_hwbench.planning.models import NAMED, RECOMPUTE, Job, Model
-from pytest_hwbench.planning.plan import Plan, as_json, as_text, named_device
+from pytest_hwbench.planning.plan import Plan, as_json, as_text, named_device, with_predicted_speed
+from pytest_hwbench.planning.prediction import predict_count
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 _WITH_COUNTS = (
@@ -59,7 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layout.add_argument("--fused-attention", action="store_true", help="it stores no scores")
 
     hardware = parser.add_argument_group("hardware and speed")
-    hardware.add_argument("--device", type=checked(named_device), help="such as v100 or a100-80gb")
+    hardware.add_argument(
+        "--device",
+        type=checked(named_device),
+        help="such as v100 or a100-80gb; with no speed given, it is predicted",
+    )
     hardware.add_argument(
         "--price", type=checked(values.price), help="dollars per device-hour: 3.90 or 31.22/8"
     )
@@ -81,6 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.case and not arguments.results:
         raise HwbenchError("-k picks a case from --results, which is not given")
     plan, notes = _measured_plan(arguments) if arguments.results else (_plan(arguments), [])
+    plan = with_predicted_speed(plan)
     if arguments.json:
         print(json.dumps(as_json(plan, notes), indent=2))
     else:
@@ -111,6 +118,7 @@ def _run_counted(arguments: argparse.Namespace) -> int:
     if arguments.results:
         timed = measured.read_training(arguments.results, arguments.case, Measurement)
         tflops = measured.tflops_per_device(timed)
+    card = known_cards().get(name := count.key.hardware.device)
     plan = measured.CountedPlan(
         count=count,
         gpus=gpus,
@@ -118,6 +126,7 @@ def _run_counted(arguments: argparse.Namespace) -> int:
         tflops=tflops,
         deadline_days=arguments.days,
         price=arguments.price,
+        prediction=predict_count(count, name, card) if card and count.counts.kernels else None,
     )
     print(json.dumps(plan.figures(), indent=2) if arguments.json else plan.as_text())
     return 0

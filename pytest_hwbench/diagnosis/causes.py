@@ -9,6 +9,7 @@ from pytest_hwbench.diagnosis.stacks import own_seconds
 from pytest_hwbench.diagnosis.timeline import Timeline, milliseconds
 from pytest_hwbench.records.judgement import Culprit, Judgement
 from pytest_hwbench.records.measurement import POWER_CAP, Measurement
+from pytest_hwbench.records.methods import REVISED_OPERATORS
 from pytest_hwbench.records.profile import (
     Counts,
     JobProfile,
@@ -135,7 +136,10 @@ def _counted(old: Counts, new: Counts, lines: list[Culprit]) -> tuple[list[Culpr
     grown = [
         name
         for name, before in old.totals.items()
-        if name != PEAK_MEMORY and new.totals.get(name, 0) > before * (1 + _COUNT_GROWTH)
+        if name != PEAK_MEMORY
+        and new.totals.get(name, 0) > before * (1 + _COUNT_GROWTH)
+        # A baseline of format 2 has no kernels, and had other rules for these.
+        and (old.kernels or name not in REVISED_OPERATORS)
     ]
     found, causes = sites.explain(old, new, grown)
     totals = "; ".join(sites.worded(x, old.totals[x], new.totals[x]) for x in grown)

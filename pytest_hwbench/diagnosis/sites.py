@@ -7,7 +7,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pytest_hwbench.diagnosis.lines import identity
 from pytest_hwbench.records.judgement import Culprit
 from pytest_hwbench.records.profile import Counts, Line, Site
-from pytest_hwbench.registry.metrics import COLLECTIVE_BYTES, METRICS
+from pytest_hwbench.registry.metrics import (
+    COLLECTIVE_BYTES,
+    METRICS,
+    PAGEABLE_BYTES,
+    WEIGHTED_FLOPS,
+)
 from pytest_hwbench.units import quantity
 
 _LEAST_SHARE = 0.15
@@ -85,7 +90,12 @@ def _describe(found: list[Site], added: Counter[str], old: Counts, new: Counts) 
     if COLLECTIVE_BYTES in added and now > before > 0:
         text += f"; {before:g} -> {now:g} calls"
         text += ", as when no_sync is lost" * ("allreduce" in first.operator and first.backward)
+    if PAGEABLE_BYTES in added:
+        text += "; what it copies is not pinned (see pin_memory)"
     here = [x for x in old.sites if _pattern(x) == _pattern(first) and not x.backward]
+    earlier = dict.fromkeys(x.precision for x in here if x.precision)
+    if WEIGHTED_FLOPS in added and first.precision and earlier and first.precision not in earlier:
+        text += f"; it now runs in {first.precision}, and ran in {' and '.join(earlier)}"
     gone = [x.operator for x in here if "attention" in x.operator and not _calls(new, x.operator)]
     if gone and not any("attention" in name for name in operators):
         text += f"; attention fell from {gone[0]} to the math kernel"

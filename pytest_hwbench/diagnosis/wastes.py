@@ -98,30 +98,11 @@ def _in_counts(counts: Counts, case: CaseResult) -> Iterator[tuple[bool, str]]:
         place = _place(uploads, lambda site: site.counts[HOST_SYNCS])
         cure = "use pin_memory=True and non_blocking=True"
         yield True, f"each step copies to the card and waits for that{place}: {cure}"
-    side = case.observation
-    single = [site for site in counts.sites if site.counts.get(FLOPS) and not site.half]
-    is_most = sum(site.counts[FLOPS] for site in single) > counts.totals[FLOPS] / 2
+    in_fp32 = sum(site.counts.get(FLOPS, 0) for site in counts.sites if site.precision == "fp32")
     # A factory's precision is what its case is there to measure.
-    if (
-        side
-        and side.precision_seen == "fp32"
-        and is_most
-        and _leaves_tensor_cores_idle(case, single)
-    ):
+    is_script = case.observation and case.observation.precision_seen == "fp32"
+    if is_script and in_fp32 > counts.totals[FLOPS] / 2:
         yield False, "its matrix products run in fp32, not on tensor cores: use autocast, or TF32"
-
-
-def _leaves_tensor_cores_idle(case: CaseResult, sites: list[Site]) -> bool:
-    assert case.observation
-    switches, card = case.observation.environment.switches, case.observation.key.hardware.device
-    has_tf32 = not any(old in card for old in ("V100", "T4"))
-
-    def is_idle(site: Site) -> bool:
-        kind = "cudnn.conv" if "conv" in site.operator else "cuda.matmul"
-        return not (has_tf32 and switches.get(f"torch.backends.{kind}.fp32_precision") == "tf32")
-
-    flops = [(site.counts[FLOPS], is_idle(site)) for site in sites]
-    return sum(x for x, idle in flops if idle) > sum(x for x, _ in flops) / 2
 
 
 def _place(sites: list[Site], size: Callable[[Site], float]) -> str:

@@ -15,7 +15,7 @@ from pytest_hwbench.engine.request import Against, OtherSide, Request, StoredBas
 from pytest_hwbench.engine.runner import Runner
 from pytest_hwbench.engine.sources import with_sources
 from pytest_hwbench.errors import HwbenchError
-from pytest_hwbench.planning.measured import estimate
+from pytest_hwbench.planning.prediction import estimate, with_predictions
 from pytest_hwbench.processes.workers import WorkerError
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.counts import CardEstimate, Count
@@ -50,7 +50,7 @@ class Counting:
         self._show = show
         self._case = case = request.side.job.case
         self._host = hosts.host_for(case, request.memory_gib)
-        self._context = RunContext.of(replace(request, price=None), self._host)
+        self._context = RunContext.of(replace(request, prices={}), self._host)
         self._allocation = self._context.allocation
         self._leased, command = case, request.side.job.command
         # A launcher says how many cards it wants. A lone Python would take all that it sees.
@@ -62,6 +62,27 @@ class Counting:
         self._steps = request.steps or max(2, COUNTED_STEPS // case.layout.accumulation)
 
     def run(self, against: Against) -> CaseResult:
+        case = self._judged(against)
+        if not (case.count and case.count.simulated):
+            return case
+        card = self._hosts.models_for(self._case)[self._allocation.device]
+        return with_predictions(case, card, self._request.prices, self._timed_seconds(case.count))
+
+    def _timed_seconds(self, count: Count) -> float | None:
+        """A step's time in the case's newest timed baseline on that card, with any host."""
+        if self._request.baseline_dir is None:
+            return None
+        store, found = BaselineStore(self._request.baseline_dir), []
+        for key in store.keys_of(count.key.id):
+            is_same_card = key.hardware.device == count.key.hardware.device
+            timed = (
+                store.load(key) if is_same_card and key.conditions == count.key.conditions else None
+            )
+            if timed and timed.work.parameters == count.work.parameters:
+                found.append(timed)
+        return max(found, key=lambda each: each.recorded_at).step_seconds if found else None
+
+    def _judged(self, against: Against) -> CaseResult:
         side, policy = self._request.side, self._request.policy
         self._show("starting")
         if isinstance(against, OtherSide):
@@ -173,10 +194,10 @@ class Counting:
         batch = round(fmean(found.turn.samples)) if is_script else case.batch_size
         return [
             estimate(
+                stored_counts(found.counts),
                 found.counts,
                 name,
                 models[name],
-                precision=case.precision,
                 world_size=found.runner.ready.world_size,
                 batch=None if found.runner.ready.facts.task == "operation" else batch,
             )

@@ -124,6 +124,7 @@ def methods_of(runner: Runner) -> dict[str, list[str]]:
     return methods.in_use(
         is_command=job.command is not None,
         is_whole=job.whole,
+        is_counted=job.counted,
         on_host=not (job.case.traits.is_accelerator or job.counted),
         has_other_processes=runner.other_processes_bytes > 0,
         waits_outside=fmean(runner.waited_outside or [0]) > _WAITING_SHARE,

@@ -11,6 +11,7 @@ from pytest_hwbench.engine.launches import LaunchResult, SideProfile
 from pytest_hwbench.engine.request import Request
 from pytest_hwbench.engine.rounds import Round
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.hardware.catalogue import price_of
 from pytest_hwbench.processes.host import Allocation, Host
 from pytest_hwbench.records.measurement import (
     Environment,
@@ -66,9 +67,8 @@ class RunContext:
             case = replace(case, world_size=world_size)
             if not case.traits.is_accelerator:  # There, ranks may share a device if they like.
                 allocation = host.allocate(case, oversubscribe=True)
-        return cls(
-            id=case_id, case=case, allocation=allocation, commit=request.commit, price=request.price
-        )
+        price = price_of(request.prices, allocation.device)
+        return cls(id=case_id, case=case, allocation=allocation, commit=request.commit, price=price)
 
     @property
     def key(self) -> Key:

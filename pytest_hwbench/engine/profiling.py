@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pytest_hwbench.engine import pacing
 from pytest_hwbench.engine.launches import host_of, rounded, stored_stacks
 from pytest_hwbench.engine.runner import Runner, ScriptEnded
-from pytest_hwbench.records.profile import Counts, Profile, Rank, Site
+from pytest_hwbench.records.profile import Counts, Kernel, Profile, Rank, Site
 from pytest_hwbench.registry.metrics import HOST_SYNCS, KERNEL_LAUNCHES
 from pytest_hwbench.worker.protocol import Order, RankCounts
 
@@ -63,5 +63,9 @@ def profile_steps(
 
 def stored_counts(counts: RankCounts, totals: Mapping[str, float] = {}) -> Counts:
     """`totals` take the place of those that the worker counted."""
-    sites = [Site(**asdict(site)) for site in counts.sites]
-    return Counts(totals={**counts.totals, **totals}, sites=sites)
+    return Counts(
+        totals={**counts.totals, **totals},
+        sites=[Site(**asdict(site)) for site in counts.sites],
+        kernels=[Kernel(**asdict(kernel)) for kernel in counts.kernels],
+        not_counted=counts.not_counted,
+    )

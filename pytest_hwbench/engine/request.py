@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,8 +27,10 @@ class Request:
     required_metrics: tuple[str, ...] = ()
     """The case fails if it lacks one of these."""
     commit: str | None = None
-    price: float | None = None
-    """Dollars per device-hour."""
+    prices: Mapping[str, float] = field(default_factory=dict)
+    """Dollars per device-hour, as `--hw-price` gives them."""
+    baseline_dir: Path | None = None
+    """Where a count looks for timed results to check its prediction against."""
     memory_gib: int | None = None
     """On a smaller device, the case is not run."""
     budget_seconds: float | None = None

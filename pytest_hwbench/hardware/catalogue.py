@@ -30,3 +30,10 @@ def card_name(given: str, declared: Mapping[str, Card] = {}) -> str:
     if found is None:
         raise unknown("device", given, sorted(short))
     return found
+
+
+def price_of(prices: Mapping[str, float], name: str) -> float | None:
+    """That of the card itself, or else of its family, or else the price of any card."""
+    card = known_cards().get(name)
+    own = (price for given, price in prices.items() if given and card_name(given) == name)
+    return next(own, prices.get(card.family if card else "", prices.get("")))

@@ -7,24 +7,15 @@ from typing import Any, TypeVar
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.catalogue import known_cards
 from pytest_hwbench.planning.plan import DAY_SECONDS, Device
+from pytest_hwbench.planning.prediction import days_range
 from pytest_hwbench.records.baselines import read_observations
-from pytest_hwbench.records.counts import Bound, CardEstimate, Count
+from pytest_hwbench.records.counts import Count, Prediction
 from pytest_hwbench.records.measurement import Measurement, Observation
 from pytest_hwbench.records.results import is_named
-from pytest_hwbench.registry.devices import Card
-from pytest_hwbench.registry.metrics import BYTES_MOVED, FLOPS, KERNEL_LAUNCHES, PEAK_MEMORY
+from pytest_hwbench.registry.metrics import FLOPS, PEAK_MEMORY
 from pytest_hwbench.units import number, quantity
-from pytest_hwbench.worker.protocol import RankCounts
 
 _SHOWN_CASES = 20
-
-# The roofline's assumptions, which no real card has checked.
-_LAUNCH_SECONDS = 1e-5
-"""What Python, the dispatcher and the driver spend on one launch."""
-_USABLE_SHARE = 0.93
-"""The driver keeps some memory, and the allocator's blocks are never all full."""
-_CONTEXT_BYTES = 2**29
-"""A CUDA context's, and as much again for NCCL's buffers."""
 
 T = TypeVar("T", Measurement, Count)
 
@@ -75,45 +66,6 @@ def device_of(measurement: Observation) -> Device:
     )
 
 
-def estimate(
-    counts: RankCounts, name: str, card: Card, *, precision: str, world_size: int, batch: int | None
-) -> CardEstimate:
-    """Each operator takes the longer of its arithmetic and its traffic, at the card's peaks."""
-    half = card.half_tflops * 1e12
-    single = card.peak_flops("tf32" if precision == "tf32" else "fp32") or half
-    seconds: dict[Bound, float] = {"arithmetic": 0, "memory traffic": 0}
-    for site in counts.sites:
-        arithmetic = site.counts.get(FLOPS, 0) / (half if site.half else single)
-        traffic = site.counts.get(BYTES_MOVED, 0) / (card.gb_per_second * 1e9)
-        if arithmetic > traffic:
-            seconds["arithmetic"] += arithmetic
-        else:
-            seconds["memory traffic"] += traffic
-    on_card = sum(seconds.values())
-    on_host = counts.totals[KERNEL_LAUNCHES] * _LAUNCH_SECONDS
-    bound = "launches" if on_host > on_card else max(seconds, key=lambda each: seconds[each])
-    seconds["launches"] = on_host
-    room = int(_USABLE_SHARE * (card.memory_gib << 30)) - _CONTEXT_BYTES * min(world_size, 2)
-    return CardEstimate(
-        card=name,
-        bound=bound,
-        shares={k: round(v / (max(on_card, on_host) or 1), 3) for k, v in seconds.items()},
-        usable_bytes=max(0, room),
-        fits=counts.totals[PEAK_MEMORY] <= room,
-        largest_batch=batch and _largest_batch(counts, batch, room),
-    )
-
-
-def _largest_batch(counts: RankCounts, batch: int, room: int) -> int | None:
-    if not counts.activation_bytes:
-        return None
-    fixed, peak = counts.bytes_beside_activations, counts.totals[PEAK_MEMORY]
-    if peak > room and fixed + counts.activation_bytes <= room:
-        fixed = int(peak - counts.activation_bytes)  # The peak comes at another moment.
-    largest = max(0, batch * (room - fixed) // counts.activation_bytes)
-    return max(largest, batch) if peak <= room else min(largest, batch - 1)
-
-
 @dataclass(frozen=True, kw_only=True)
 class CountedPlan:
     """A plan for the very job that `--hw-count` counted. More devices are more replicas of it."""
@@ -124,9 +76,17 @@ class CountedPlan:
     tflops: float | None
     deadline_days: float | None
     price: float | None
+    prediction: Prediction | None
+    """It gives the speed if nothing else does."""
+
+    @property
+    def predicted_tflops(self) -> float | None:
+        flops = self.count.counts.totals[FLOPS]
+        return flops / self.prediction.step_seconds / 1e12 if self.prediction else None
 
     def figures(self) -> dict[str, Any]:
         totals, tflops, days = self.count.counts.totals, self.tflops, self.deadline_days
+        tflops = tflops or self.predicted_tflops
         per_device = self.steps and self.steps * totals[FLOPS]
         if per_device and days:
             tflops = per_device / (days * DAY_SECONDS) / 1e12
@@ -146,6 +106,7 @@ class CountedPlan:
             "cost": hours and self.price and hours * self.price,
             "memory_bytes": {"total": round(totals[PEAK_MEMORY])},
             "fits": self.count.estimates[0].fits if self.count.estimates else None,
+            "prediction": self.prediction and self.prediction.model_dump(exclude_none=True),
             "cards": [each.model_dump() for each in self.count.estimates],
         }
 
@@ -169,5 +130,13 @@ class CountedPlan:
             hours = number(found["device_hours"])
             rows.append(("time", f"{number(found['days'])} days, {hours} device-hours{cost}"))
         else:
-            rows.append(("note", "for days, give a length, and --tflops, --results or --days"))
+            speed = ", and --tflops, --results or --days" * (self.prediction is None)
+            rows.append(("note", f"for days, give a length{speed}"))
+        if self.prediction and not (self.tflops or self.deadline_days):
+            rows.append(("note", days_range(self.prediction, found["days"])))
+        elif self.prediction and self.tflops and self.predicted_tflops:
+            off = f"{self.tflops / self.predicted_tflops - 1:+.0%}"
+            rows.append(
+                ("note", f"the step's time predicted for {self.prediction.card} is {off} off that")
+            )
         return "\n".join(f"{label + ':':<8}{text}" for label, text in rows)

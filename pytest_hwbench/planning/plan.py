@@ -7,7 +7,11 @@ from typing import Any
 from tabulate import tabulate
 
 from pytest_hwbench.hardware.catalogue import card_name, known_cards
+from pytest_hwbench.planning.gpt_kernels import micro_batches, step_kernels
 from pytest_hwbench.planning.models import RECOMPUTE, Job, estimate
+from pytest_hwbench.planning.prediction import days_range, predict
+from pytest_hwbench.records.counts import Prediction
+from pytest_hwbench.registry.devices import DEVICES
 
 DAY_SECONDS = 86400
 # The estimate leaves out the runtime's context, communication buffers and fragmentation.
@@ -60,6 +64,8 @@ class Plan:
     """In place of `tflops`."""
     price: float | None = None
     """Of a device-hour."""
+    prediction: Prediction | None = None
+    """Of a step, where `tflops` has come from that."""
 
     @property
     def flops_per_token(self) -> int:
@@ -133,6 +139,22 @@ class Plan:
         return share <= 1
 
 
+def with_predicted_speed(plan: Plan) -> Plan:
+    """For a plan that was given no speed, if its model has a shape and its card is a GPU."""
+    job, name = plan.job, plan.device.name if plan.device else ""
+    card, shape = known_cards().get(name), job.model.shape
+    if plan.tflops_per_device or not (card and shape and DEVICES[card.family].can_be_simulated):
+        return plan
+    # A pipeline's stages idle while it fills and drains.
+    passes = micro_batches(job)
+    stretch = 1 + (job.pipeline_parallel - 1) / passes
+    kernels = [x.model_copy(update={"calls": x.calls * stretch}) for x in step_kernels(job, shape)]
+    prediction = predict(kernels, sum(kernel.calls for kernel in kernels), name, card)
+    flops = passes * job.replicas * job.micro_batch * shape.seq_length * plan.flops_per_token
+    tflops = flops / job.gpus / prediction.step_seconds / 1e12
+    return replace(plan, tflops=tflops, prediction=prediction)
+
+
 def as_json(plan: Plan, notes: list[str]) -> dict[str, Any]:
     def memory(job: Job) -> dict[str, Any]:
         found = estimate(job)
@@ -152,6 +174,7 @@ def as_json(plan: Plan, notes: list[str]) -> dict[str, Any]:
         "shape": model.shape and asdict(model.shape),
         "gpus": plan.job.gpus,
         "device": plan.device and asdict(plan.device),
+        "prediction": plan.prediction and plan.prediction.model_dump(exclude_none=True),
         "alternatives": alternatives,
         "notes": [*notes, *_cautions(plan)],
     }
@@ -229,6 +252,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _cautions(plan: Plan) -> Iterator[str]:
+    if plan.prediction:
+        yield days_range(plan.prediction, plan.days)
     if plan.job.model.shape is None:
         yield "from a parameter count alone, attention's FLOPs and the activations are left out"
     if plan.days is None:

@@ -4,18 +4,27 @@ A record lists, for each subject, every method that gives its value. Two records
 subject if their lists meet, or if either has none.
 """
 
-from pytest_hwbench.registry.metrics import FIRST_STEP, JOB_SECONDS, MEMORY_GROWTH, PEAK_MEMORY
+from pytest_hwbench.registry.metrics import (
+    BYTES_MOVED,
+    FIRST_STEP,
+    FLOPS,
+    JOB_SECONDS,
+    MEMORY_GROWTH,
+    PEAK_MEMORY,
+)
 
 Methods = dict[str, list[str]]
 
 STEPS = "steps"
 PAUSES = "pauses"
 LOSS = "loss"
+RULES = "counting rules"
 
 FORMAT_2: Methods = {
     STEPS: ["optimizer calls"],
     PAUSES: ["at every turn"],
     LOSS: ["less GradScaler's scale"],
+    RULES: ["torch's formulas"],
     PEAK_MEMORY: ["one rank"],
     FIRST_STEP: ["forked, with torch's import added"],
     JOB_SECONDS: ["forked, to the script's last line"],
@@ -23,11 +32,19 @@ FORMAT_2: Methods = {
 }
 """Also those of format 1."""
 
+_FOREIGN = "^(?!aten::|_?c10d|_dtensor::|fsdp::|inductor::|torch_attn::).+::"
+REVISED_OPERATORS = {
+    FLOPS: f"{_FOREIGN}|::(?!(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product.*)$)|^[^:]*$",
+    BYTES_MOVED: f"{_FOREIGN}|_bag|_renorm|_reduce_$|::put_|(loss|pool|pad).*backward|sparse",
+}
+"""For each metric, the operators that format 2 may have counted by another rule."""
+
 
 def in_use(
     *,
     is_command: bool,
     is_whole: bool,
+    is_counted: bool,
     on_host: bool,
     has_other_processes: bool,
     waits_outside: bool,
@@ -41,6 +58,8 @@ def in_use(
         found[subject] = [method] if differs else [method, *FORMAT_2[subject]]
 
     add(PAUSES, "only while nothing waits outside", differs=waits_outside)
+    if is_counted:
+        add(RULES, "our own", differs=True)
     if is_command:
         add(STEPS, "optimizer calls after new gradients", differs=steps_in_several_calls)
         add(LOSS, "less any scale", differs=has_own_loss_scaler)

@@ -37,7 +37,7 @@ def observed(measurement: Measurement) -> dict[str, Observed]:
 
 def counted(count: Count) -> dict[str, Observed]:
     totals = count.counts.totals
-    return {name: Observed(METRICS[name], totals[name], [totals[name]]) for name in COUNTED}
+    return {x: Observed(METRICS[x], totals[x], [totals[x]]) for x in COUNTED if x in totals}
 
 
 def launches_with(metric: Metric, measurement: Measurement) -> list[Launch]:

@@ -106,8 +106,8 @@ class Site(Record):
     """Its name or, for several, their pattern, such as `blocks.*.mlp`."""
     source: Line | None
     backward: bool
-    half: bool
-    """Whether its arithmetic is in 16 bits or fewer."""
+    precision: str | None = None
+    """That of its arithmetic: `fp8`, `half`, `tf32`, `fp32` or `fp64`."""
     uploads: bool = False
     """Whether it copies from the host to the device."""
     calls: Amount
@@ -115,11 +115,26 @@ class Site(Record):
     """By metric, where not zero. For the peak, these are its tensors' bytes at that moment."""
 
 
+class Kernel(Record):
+    """Like kernels, as a prediction of time needs them. Only the calls are per step."""
+
+    kind: str
+    precision: str = ""
+    shape: list[NonNegativeInt] = Field(default_factory=list)
+    """A product's batch, m, n and k; attention's heads, queries, keys and width; or some ranks."""
+    calls: Amount = 1
+    flops: NonNegativeInt = 0
+    bytes: NonNegativeInt
+
+
 class Counts(Record):
     """One rank's work per step, in all and by where it was done."""
 
     totals: dict[str, Amount]
     sites: list[Site]
+    kernels: list[Kernel] = Field(default_factory=list)
+    not_counted: list[str] = Field(default_factory=list)
+    """The operators whose arithmetic has no rule, and is not in the FLOPs."""
 
 
 class Recompilation(Record):

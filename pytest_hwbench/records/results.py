@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field, PositiveInt
 
 from pytest_hwbench.records.base import Record
-from pytest_hwbench.records.counts import Count
+from pytest_hwbench.records.counts import Count, Prediction
 from pytest_hwbench.records.judgement import (
     Change,
     Judgement,
@@ -140,6 +140,10 @@ class CaseResult(Record):
     simulation: Simulation | None = None
     count: Count | None = None
     """Under `--hw-count`, in place of a measurement."""
+    prediction: Prediction | None = None
+    """For the card that it was counted on."""
+    priced_cards: list[Prediction] = Field(default_factory=list)
+    """The same work on each card that `--hw-price` names."""
 
     @property
     def observation(self) -> Observation | None:

@@ -18,8 +18,11 @@ class Card(NamedTuple):
     half_tflops: float
     memory_gib: int
     gb_per_second: float = 1000
-    """The memory's bandwidth, for the simulated GPU."""
+    """The memory's bandwidth."""
     capability: tuple[int, int] = (8, 0)
+    multiprocessors: int = 108
+    link_gb_per_second: float = 16
+    """In one direction, to the other cards of its node. The default is that of PCIe 3."""
 
     def peak_flops(self, precision: str) -> float | None:
         tflops: float | None = getattr(self, NUMBER_FORMATS[precision].peak, None)

@@ -19,8 +19,11 @@ BYTES_MOVED = "bytes_moved"
 KERNEL_LAUNCHES = "kernel_launches"
 HOST_SYNCS = "host_syncs"
 COLLECTIVE_BYTES = "collective_bytes"
-COUNTED = (FLOPS, BYTES_MOVED, KERNEL_LAUNCHES, HOST_SYNCS, COLLECTIVE_BYTES, PEAK_MEMORY)
-"""What is counted of a step."""
+WEIGHTED_FLOPS = "weighted_flops"
+PAGEABLE_BYTES = "pageable_bytes"
+ALWAYS_COUNTED = (FLOPS, BYTES_MOVED, KERNEL_LAUNCHES, HOST_SYNCS, COLLECTIVE_BYTES, PEAK_MEMORY)
+COUNTED = (*ALWAYS_COUNTED, WEIGHTED_FLOPS, PAGEABLE_BYTES)
+"""What is counted of a step. A count of format 2 lacks the last two."""
 
 Direction = Literal["higher", "lower"]
 Kind = Literal["rate", "time", "amount", "peak", "quality", "count"]

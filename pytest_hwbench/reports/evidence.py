@@ -9,6 +9,7 @@ from pytest_hwbench.records.measurement import Measurement
 from pytest_hwbench.records.metrics import observed
 from pytest_hwbench.records.results import CaseResult
 from pytest_hwbench.registry.metrics import JOB_SECONDS, PEAK_MEMORY
+from pytest_hwbench.reports.predictions import predicted
 from pytest_hwbench.reports.wording import duration, number, plural
 from pytest_hwbench.units import quantity
 from pytest_hwbench.verdict.settling import drift
@@ -20,13 +21,15 @@ def observations_of(case: CaseResult) -> list[tuple[str, str]]:
     """Each with a label."""
     if count := case.count:
         estimates = [("estimate", _estimate(each, count)) for each in count.estimates]
-        return [*estimates, *(("data", note) for note in count.notes)]
+        return [*predicted(case), *estimates, *(("data", note) for note in count.notes)]
     return list(observations(case.measurement)) if case.measurement else []
 
 
 def cautions_of(case: CaseResult) -> list[str]:
     if case.count:
         unfit = [f"it may not fit {x.card}" for x in case.count.estimates[:1] if not x.fits]
+        if lacking := case.count.counts.not_counted:
+            unfit.append(f"the arithmetic of {', '.join(lacking)} has no rule, and is not counted")
         return [*unfit, *_held_back(case.count.held_back)]
     if case.simulation:
         return _held_back(case.simulation.candidate.held_back)

@@ -171,7 +171,7 @@ def _row(case: CaseResult, *, name_machine: bool) -> dict[str, str | None]:
         notes = [f"peak memory {mebibytes(case.peak_memory_bytes)} MiB"]
     elif case.measurement or case.count:
         seen = [
-            f"estimate: {text}" if label == "estimate" else text
+            f"{label}: {text}" if label in ("estimate", "predicted") else text
             for label, text in observations_of(case)
             if label != "devices"
         ]

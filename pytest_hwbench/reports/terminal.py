@@ -17,6 +17,7 @@ from pytest_hwbench.reports.overview import (
     tally,
     verdict_label,
 )
+from pytest_hwbench.reports.predictions import cost_rows
 from pytest_hwbench.reports.scaling import scaling_series
 from pytest_hwbench.reports.tables import Row, short_ids, table, wrapped
 from pytest_hwbench.reports.wording import (
@@ -31,10 +32,21 @@ from pytest_hwbench.reports.wording import (
     scale_label,
     signed_change,
 )
+from pytest_hwbench.units import quantity
 
 _TEXT_COLUMNS = ("case", "scale", "data", "metric", "verdict", "bound by")
 _OPTIONAL_COLUMNS = (
-    *("scale", "data", "samples/s", "net of machine", "peak MiB", "bound by", "tokens/s", "MFU"),
+    *(
+        "scale",
+        "data",
+        "samples/s",
+        "net of machine",
+        "peak MiB",
+        "predicted step",
+        "bound by",
+        "tokens/s",
+        "MFU",
+    ),
     *("epoch", "cost/epoch", "input", "first step", "launches"),
 )
 """The first are the last to be left out of a narrow terminal."""
@@ -69,6 +81,7 @@ def tables(cases: Sequence[CaseResult], *, verbose: bool = False) -> str:
     """With `verbose`, the columns that don't fit follow in further tables."""
     ran = [case for case in cases if case.outcome != "not-run"]
     parts = [results_table(ran, verbose=verbose), _metric_tables(ran), scaling_table(ran)]
+    parts += [_cost_table(case) for case in ran if case.priced_cards]
     return "\n\n".join(filter(None, [*parts, wrapped(tally(cases))]))
 
 
@@ -128,6 +141,11 @@ def edit_lines(results: Results) -> list[str]:
     ]
 
 
+def _cost_table(case: CaseResult) -> str:
+    rows = table(cost_rows(case), left=("card", "wider, since"), optional=["wider, since"])
+    return f"{printable(case.id)}, as predicted\n{rows}"
+
+
 def _metric_tables(cases: Sequence[CaseResult]) -> str:
     """One for each case, under its id."""
     return "\n\n".join(
@@ -156,6 +174,7 @@ def _row(case: CaseResult) -> Row:
         "cost/epoch": dollars(case.cost_per_epoch) if case.cost_per_epoch else None,
         "input": None if wait is None else f"{wait:.0%}",
         "peak MiB": None if peak is None else mebibytes(peak),
+        "predicted step": quantity("s", case.prediction.step_seconds) if case.prediction else None,
         "bound by": f"{estimates[0].bound} (estimate)" if estimates else None,
         "first step": f"{first:.2f} s" if first else None,
         "launches": str(len(launches)) if launches else None,

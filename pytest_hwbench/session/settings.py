@@ -155,6 +155,13 @@ def _check_modes(options: Options, fewest_launches: int) -> None:
     for flag, given in (("--hw-epochs", options.epochs), ("--hw-precompile", options.precompile)):
         if options.count and given:
             raise HwbenchError(f"--hw-count and {flag} can't be combined")
+    for name in filter(None, options.price or ()):
+        from pytest_hwbench.hardware.catalogue import card_name  # Few runs need the cards.
+
+        try:
+            card_name(name)
+        except HwbenchError as error:
+            raise HwbenchError(f"--hw-price: {error}") from None
     if options.count and options.compare_command:
         raise HwbenchError("--compare-command compares speeds, and --hw-count measures none")
     if options.baseline_ref and not options.compare_baseline:

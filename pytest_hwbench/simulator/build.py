@@ -15,6 +15,7 @@ from filelock import FileLock
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.scratch import scratch_folder
+from pytest_hwbench.simulator import stubs
 
 _SOURCE = Path(__file__).parent / "src"
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-pthread", "-D_GNU_SOURCE", f"-I{_SOURCE}")
@@ -22,13 +23,15 @@ _HEADERS = (
     "cuda_runtime_api.h",
     "crt/host_defines.h",
     "cublasLt.h",
-    "cudnn.h",
     "nccl.h",
+    "nvrtc.h",
     "cupti.h",
+    *stubs.HEADERS,
 )
 _VENDOR_CALL = r"\b(?:_*cuda|cu|cublas|cudnn|cupti|cusolver|cusparse|cufft|nccl)[A-Z]\w+"
 # The real libraries answer these with no driver.
 _PASSED_ON = {"cudaGetErrorName", "cudaGetErrorString", "cuptiGetResultString"}
+_PASSED_ON |= {"cusparseGetErrorString"}
 _TRITON_CALLS = {"cuCtxGetLimit", "cuCtxSetLimit", "cuPointerGetAttributes"}
 
 
@@ -43,32 +46,52 @@ def nvml_library(*, old: bool = False) -> Path:
 
 
 def cuda_library() -> Path:
-    """Return the library that stands in for the driver, cudart, cuBLAS, cuDNN, NCCL and CUPTI."""
+    """Return the library that stands in for the driver, and for the libraries that torch links."""
     libraries, includes = _torch_libraries(), _include_folders()
-    sources = sorted(set(_SOURCE.glob("*.c")) - {_SOURCE / "nvml.c"})
+    sources = sorted(set(_SOURCE.glob("*.c")) - {_SOURCE / "nvml.c", _SOURCE / "nvrtc.c"})
 
     def make(library: Path) -> None:
         folder = library.parent
         # cuda_fp16.h includes this C++ header, which no wheel of torch's brings and C never uses.
         (folder / "nv").mkdir()
         (folder / "nv/target").touch()
-        _compile(folder, "-c", *(f"-isystem{each}" for each in [*includes, folder]), *sources)
+        searched = [f"-isystem{each}" for each in [*includes, folder]]
+        _compile(folder, "-c", *searched, *sources)
         objects = sorted(folder.glob("*.o"))
         wanted = _symbols("--dynamic", "--undefined-only", *libraries) | _TRITON_CALLS
         missing = sorted(wanted - _symbols("--defined-only", *objects) - _PASSED_ON)
-        rest = folder / "unsupported.c"
-        rest.write_text(
-            '#include "unsupported.h"\n' + "".join(f"UNSUPPORTED({x})\n" for x in missing)
-        )
+        rest = folder / "stubs.c"
+        rest.write_text("".join(f"#include <{name}>\n" for name in stubs.HEADERS))
+        rest.write_text(stubs.stubs(missing, _compile(folder, "-E", "-P", *searched, rest)))
         _link(library, *objects, rest, "-ldl", "-lm")
 
     versions = [f"{path.resolve()} {path.stat().st_mtime_ns}" for path in [*libraries, *includes]]
     return _cached("libcuda.so.1", versions, make)
 
 
+def nvrtc_library() -> Path:
+    """Return the simulated NVRTC, under the name by which torch links the real one."""
+    includes = _include_folders()
+    name = _linked_name("libnvrtc.so")
+
+    def make(library: Path) -> None:
+        versions = library.with_name("versions")
+        versions.write_text(f"{name} {{ global: *; }};")
+        flags = [f"-Wl,--version-script={versions}", *(f"-isystem{each}" for each in includes)]
+        _link(library, _SOURCE / "nvrtc.c", *flags)
+
+    return _cached(name, list(map(str, includes)), make)
+
+
+def _linked_name(stem: str) -> str:
+    found = (x for root in _package_folders("nvidia") for x in sorted(root.glob(f"*/lib/{stem}.*")))
+    return next((path.name for path in found), stem)
+
+
 def _cached(name: str, inputs: Iterable[str], make: Callable[[Path], None]) -> Path:
     """Each build has a folder of its own, which is named after all that went into it."""
-    texts = [*inputs, *(path.read_text() for path in [Path(__file__), *sorted(_SOURCE.iterdir())])]
+    sources = [Path(__file__), Path(stubs.__file__), *sorted(_SOURCE.iterdir())]
+    texts = [*inputs, *(path.read_text() for path in sources)]
     digest = hashlib.sha256("\0".join([name, *texts]).encode()).hexdigest()[:16]
     library = cache_folder() / "simulator" / digest / name
     try:
@@ -123,8 +146,8 @@ def _link(library: Path, *arguments: str | Path) -> None:
     _compile(library.parent, "-shared", names, "-o", library, *arguments)
 
 
-def _compile(folder: Path, *arguments: str | Path) -> None:
-    _run([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *arguments], folder)
+def _compile(folder: Path, *arguments: str | Path) -> str:
+    return _run([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *arguments], folder)
 
 
 def _symbols(*arguments: str | Path) -> set[str]:

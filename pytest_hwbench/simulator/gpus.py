@@ -102,7 +102,7 @@ class SimulatedGpus:
         """`cuda_version` is the newest that the driver runs, as in 12060. With 0 there is none."""
         self.gpus = gpus
         self._folder = folder
-        self._cuda: Path | None = None
+        self._preloaded: list[Path] = []
         self._nvml = build.nvml_library(old=any(gpu.old_nvml for gpu in gpus))
         devices = [(gpu, -1) for gpu in gpus]
         devices += [(_slice(gpu), n) for n, gpu in enumerate(gpus) for _ in range(gpu.mig)]
@@ -113,8 +113,8 @@ class SimulatedGpus:
 
     def build(self) -> Path:
         """Build the CUDA library if need be, and return it. NVML's alone needs no torch."""
-        self._cuda = self._cuda or build.cuda_library()
-        return self._cuda
+        self._preloaded = self._preloaded or [build.cuda_library(), build.nvrtc_library()]
+        return self._preloaded[0]
 
     def nvml_environ(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return an environment in which NVML reports these cards, and no real one."""
@@ -131,7 +131,9 @@ class SimulatedGpus:
                 "a space or a colon: set XDG_CACHE_HOME to another folder"
             )
         compiled = cache_folder() / "simulator" / "inductor"
-        return _prepended(self.nvml_environ(environ), LD_PRELOAD=library) | {
+        preloaded = os.pathsep.join(map(str, self._preloaded))
+        return _prepended(self.nvml_environ(environ), LD_PRELOAD=preloaded) | {
+            "USE_PYTORCH_KERNEL_CACHE": "0",  # It would keep the simulated NVRTC's kernels.
             "TRITON_LIBCUDA_PATH": str(library.parent),
             # Kernels that were tuned on simulated times must not reach a real card.
             "TORCHINDUCTOR_CACHE_DIR": str(compiled),
@@ -139,7 +141,7 @@ class SimulatedGpus:
         }
 
 
-def _prepended(environ: Mapping[str, str], **paths: Path) -> dict[str, str]:
+def _prepended(environ: Mapping[str, str], **paths: Path | str) -> dict[str, str]:
     lists = {name: [str(path), environ.get(name, "")] for name, path in paths.items()}
     return {**environ, **{name: os.pathsep.join(filter(None, x)) for name, x in lists.items()}}
 

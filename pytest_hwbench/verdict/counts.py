@@ -1,5 +1,7 @@
 """Judging counted work. Counts are exact, so there is no interval, and they claim no speed."""
 
+import re
+
 from pytest_hwbench.diagnosis import sites
 from pytest_hwbench.diagnosis.changes import with_findings
 from pytest_hwbench.records import methods
@@ -13,8 +15,16 @@ from pytest_hwbench.records.judgement import (
 )
 from pytest_hwbench.records.measurement import Key
 from pytest_hwbench.records.metrics import counted
+from pytest_hwbench.records.profile import Counts
 from pytest_hwbench.records.results import CaseResult, Comparison, metric_results
-from pytest_hwbench.registry.metrics import COUNTED, METRICS, PEAK_MEMORY, THROUGHPUT
+from pytest_hwbench.registry.metrics import (
+    COUNTED,
+    FLOPS,
+    METRICS,
+    PEAK_MEMORY,
+    THROUGHPUT,
+    WEIGHTED_FLOPS,
+)
 from pytest_hwbench.verdict import judge, work
 from pytest_hwbench.verdict.metrics import broken_limits
 
@@ -26,27 +36,36 @@ def judge_counts(reference: Count, candidate: Count, policy: Policy) -> Judgemen
     if changes := work.declared_changes(reference, candidate):
         return Judgement(verdict="work-changed", findings=changes)
     old, new = reference.counts, candidate.counts
-    metrics, findings, fallen = {}, [], []
-    for name in COUNTED:
+    ungated = [name for name in COUNTED if name not in old.totals.keys() & new.totals.keys()]
+    if methods.RULES in methods.unlike(reference.methods, candidate.methods):
+        old, new = _by_the_same_rules(old), _by_the_same_rules(new)
+    metrics: dict[str, MetricJudgement] = {}
+    findings, fallen, grown = [], [], []
+    for name in (x for x in COUNTED if x not in ungated):
         before, now = old.totals[name], new.totals[name]
         threshold = policy.threshold_of(METRICS[name]) or 0
-        grew = now > before * (1 + threshold) + 1e-9
+        margin = max(before * threshold, METRICS[name].slack, 1e-9)
         change = now / before - 1 if before else None
         metrics[name] = MetricJudgement(
-            verdict="regressed" if grew else "unchanged",
+            verdict="regressed" if now > before + margin else "unchanged",
             change=None if change is None else Change(estimate=change, low=change, high=change),
-            reference=before,
+            reference=before if now == candidate.counts.totals[name] else None,
         )
-        if grew:
+        if name == WEIGHTED_FLOPS and _follows_flops(metrics, threshold):
+            continue
+        if now > before + margin:
             findings.append(f"{sites.worded(name, before, now)}, threshold {threshold * 100:g}%")
-        elif now < before * (1 - threshold) - 1e-9:
+            grown.append(name)
+        elif now < before - margin:
             fallen.append(sites.worded(name, before, now))
     notes = []
     if fallen and findings:
         notes = [f"this is a trade, since it also does less: {'; '.join(fallen)}"]
     elif fallen:
         notes = [f"it does less, which only a timed run can show to be faster: {'; '.join(fallen)}"]
-    grown = [name for name in COUNTED if metrics[name].verdict == "regressed"]
+    if revised := [x for x in metrics if new.totals[x] != candidate.counts.totals[x]]:
+        labels = " and ".join(str(METRICS[name].label) for name in revised)
+        notes.append(f"in {labels}, operators that the baseline's release miscounted are left out")
     culprits, causes = sites.explain(old, new, grown)
     return Judgement(
         verdict="regressed" if grown else "unchanged",
@@ -55,7 +74,29 @@ def judge_counts(reference: Count, candidate: Count, policy: Policy) -> Judgemen
         notes=notes,
         culprits=culprits,
         causes=causes,
+        ungated=[*revised, *ungated],
     )
+
+
+def _by_the_same_rules(counts: Counts) -> Counts:
+    """Without the work that two releases count differently."""
+    totals, kept = dict(counts.totals), []
+    for site in counts.sites:
+        patterns = methods.REVISED_OPERATORS.items()
+        revised = [name for name, pattern in patterns if re.search(pattern, site.operator)]
+        for name in revised:
+            totals[name] = max(0, round(totals[name] - site.counts.get(name, 0), 3))
+        alike = {name: value for name, value in site.counts.items() if name not in revised}
+        kept.append(site.model_copy(update={"counts": alike}))
+    return counts.model_copy(update={"totals": totals, "sites": kept})
+
+
+def _follows_flops(metrics: dict[str, MetricJudgement], threshold: float) -> bool:
+    """Whether the weighted FLOPs only repeat what the plain ones say."""
+    plain, weighted = metrics[FLOPS], metrics[WEIGHTED_FLOPS]
+    if not (plain.change and weighted.change) or plain.verdict != weighted.verdict:
+        return False
+    return abs(plain.change.estimate - weighted.change.estimate) <= threshold
 
 
 def compare(

@@ -30,6 +30,7 @@ class Backend(ABC):
     ran_in: str | None = None
     has_convolutions = True
     """What a command's step was seen to do."""
+    has_tf32 = False
     now: Callable[[], float] = time.perf_counter
     """The clock that `mark` reads."""
     _last_mark: list[float] | None = None
@@ -112,6 +113,9 @@ class Backend(ABC):
     def observe(self, tell: Callable[[bool, str], None]) -> bool:
         """Have `tell(is_sync, name)` called at each launch and sync. Return whether it will be."""
         return False
+
+    def note_operator(self, name: str) -> None:  # noqa: B027
+        """Tell a simulated device what is about to run, so that it can say where it crashed."""
 
     def tensor_bytes(self) -> tuple[int, int] | None:
         """What tensors take now and at their peak, if the device's allocator counts that."""

@@ -17,7 +17,7 @@ from pytest_hwbench.precisions import Precision
 from pytest_hwbench.recording import Recorded
 from pytest_hwbench.worker.private.view import View
 
-VERSION = 3
+VERSION = 4
 """A ref that has its own pytest-hwbench must have the same, since its workers are its own."""
 MAX_JOB_BYTES = 64 * 1024
 SIMULATED_GPUS = "HWBENCH_SIMULATED_GPUS"
@@ -371,12 +371,23 @@ class SiteWork:
     """Its name or, for several, their pattern, such as `blocks.*.mlp`."""
     source: SourceLine | None
     backward: bool
-    half: bool
-    """Whether its arithmetic is in 16 bits or fewer."""
+    precision: str | None
     uploads: bool
     calls: float
     counts: dict[str, float]
     """By metric, where not zero. For the peak, these are its tensors' bytes at that moment."""
+
+
+@dataclass(kw_only=True)
+class KernelWork:
+    """Like kernels. The calls are per step, and the rest is per call."""
+
+    kind: str
+    precision: str
+    shape: list[int]
+    calls: float
+    flops: int
+    bytes: int
 
 
 @dataclass(kw_only=True)
@@ -385,6 +396,8 @@ class RankCounts:
 
     totals: dict[str, float]
     sites: list[SiteWork]
+    kernels: list[KernelWork]
+    not_counted: list[str]
     activation_bytes: int
     """The most memory at any moment that grows with the batch."""
     bytes_beside_activations: int

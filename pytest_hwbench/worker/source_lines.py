@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from types import CodeType, FrameType
+from typing import Any
 
 from pytest_hwbench.worker.frames import Position, describe, own_path
 from pytest_hwbench.worker.protocol import SourceLine, StackTime
@@ -23,6 +24,10 @@ class ModuleNames:
 
         self._module_call = torch.nn.Module._call_impl.__code__
         self._within: dict[int, dict[int, str]] = {}
+
+    def running(self, frames: Iterable[FrameType]) -> list[Any]:
+        """The modules that are being called, innermost first."""
+        return [x.f_locals["self"] for x in frames if x.f_code is self._module_call]
 
     def of(self, frames: Iterable[FrameType]) -> str:
         """The innermost module's name within the outermost, such as `blocks.3.mlp`."""

@@ -17,7 +17,9 @@ __all__ = [
     "gpt2_lm",
     "llama_clm",
     "llama_generation",
+    "llama_lora",
     "megatron_gpt",
+    "mixtral_clm",
     "mnist_lenet",
     "polynomial_regression",
     "vit_food101",
@@ -73,6 +75,20 @@ def gpt2_lm(
 def llama_clm(case: Case, *, tokenizer: str = _GPT2_TOKENIZER) -> Training:
     """A Llama-style model predicting the next token of WikiText-103."""
     from pytest_hwbench.workloads.llama import causal_lm
+
+    return causal_lm(case, tokenizer=tokenizer)
+
+
+def llama_lora(case: Case, *, tokenizer: str = _GPT2_TOKENIZER, rank: int = 16) -> Training:
+    """The model of `llama_clm`, frozen, with LoRA adapters of this rank that are trained."""
+    from pytest_hwbench.workloads.lora import fine_tuning
+
+    return fine_tuning(case, tokenizer=tokenizer, rank=rank)
+
+
+def mixtral_clm(case: Case, *, tokenizer: str = _GPT2_TOKENIZER) -> Training:
+    """A Mixtral-style mixture of experts predicting the next token of WikiText-103."""
+    from pytest_hwbench.workloads.mixtral import causal_lm
 
     return causal_lm(case, tokenizer=tokenizer)
 

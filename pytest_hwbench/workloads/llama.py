@@ -1,5 +1,6 @@
 """A Llama-style model: RMSNorm, rotary positions, SwiGLU and grouped-query attention."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +34,16 @@ class Size(TransformerSize):
     prompt_length: int
     new_tokens: int
 
+    @property
+    def key_width(self) -> int:
+        return self.hidden * self.key_value_heads // self.heads
+
+    @property
+    def layer_weights(self) -> int:
+        return self.hidden * (2 * self.hidden + 2 * self.key_width + 3 * self.feed_forward)
+
     def layer_flops(self, length: int) -> int:
-        key_width = self.hidden * self.key_value_heads // self.heads
-        weights = self.hidden * (2 * self.hidden + 2 * key_width + 3 * self.feed_forward)
-        return 3 * length * self.layers * (2 * weights + 4 * length * self.hidden)
+        return 3 * length * self.layers * (2 * self.layer_weights + 4 * length * self.hidden)
 
 
 SIZES: dict[Scale, Size] = {
@@ -69,14 +76,14 @@ SIZES: dict[Scale, Size] = {
 
 def causal_lm(case: Case, *, tokenizer: str) -> Training:
     size = SIZES[case.scale]
-    stream = _blocks(case, size, size.length, tokenizer)
+    stream = blocks(case, size, size.length, tokenizer)
 
     def flops(batch: Batch) -> int:
         samples, length = batch["input_ids"].shape
         return samples * (size.layer_flops(length) + size.projection_flops(length, size.vocabulary))
 
     return Training(
-        model=_model(size),
+        model=built(LlamaForCausalLM, size),
         batches=stream.batches,
         loss=block_loss,
         optimizer=adamw(case, size.learning_rate),
@@ -93,16 +100,16 @@ def continuation(case: Case, *, tokenizer: str, new_tokens: int | None) -> Gener
         raise HwbenchError(
             f"llama_generation's cache grows, and {case.device} would compile for every token"
         )
-    stream = _blocks(case, size, size.prompt_length, tokenizer)
+    stream = blocks(case, size, size.prompt_length, tokenizer)
     return Generation(
-        model=_model(size),
+        model=built(LlamaForCausalLM, size),
         prompts=stream.batches,
         new_tokens=size.new_tokens if new_tokens is None else new_tokens,
         notes=stream.notes,
     )
 
 
-def _blocks(case: Case, size: Size, length: int, tokenizer: str) -> Stream:
+def blocks(case: Case, size: Size, length: int, tokenizer: str) -> Stream:
     require_seeded(case, "the Llama-style model")
     return Blocks(
         data_set=WIKITEXT_103, tokenizer=tokenizer, length=length, vocabulary=size.vocabulary
@@ -118,10 +125,10 @@ def _attention(module: Any, query: Any, key: Any, value: Any, *rest: Any, **more
     )
 
 
-def _model(size: Size) -> nn.Module:
+def built(model_class: Any, size: Size, settings: Mapping[str, Any] = {}) -> Any:
     AttentionInterface.register(_ATTENTION, _attention)  # With no mask, as for GPT-2.
     model, _ = build_model(
-        LlamaForCausalLM,
+        model_class,
         None,
         size={
             "vocab_size": size.vocabulary,
@@ -133,7 +140,7 @@ def _model(size: Size) -> nn.Module:
             "num_attention_heads": size.heads,
             "num_key_value_heads": size.key_value_heads,
         },
-        settings={"tie_word_embeddings": True, "use_cache": False},
+        settings={"tie_word_embeddings": True, "use_cache": False, **settings},
     )
     model.set_attn_implementation(_ATTENTION)
-    return model  # type: ignore[no-any-return]
+    return model

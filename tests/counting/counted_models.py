@@ -96,3 +96,130 @@ def product(case, side=256, infer=False):
 
     run = torch.inference_mode(infer)(torch.nn.functional.linear)
     return Operation(run=run, inputs=(torch.ones(side, side), torch.ones(side, side)))
+
+
+def recipe(case, step):
+    """One linear layer, and a `step` of this module that goes from its output to a loss."""
+    import torch
+
+    model = torch.nn.ModuleDict({"first": torch.nn.Linear(WIDTH, WIDTH)})
+    extra = globals()[step](torch, model)
+    batch = {"x": torch.ones(LENGTH, WIDTH), "labels": torch.arange(LENGTH) % 4 - 1}
+    return Training(
+        model=model,
+        batches=itertools.repeat(batch),
+        loss=lambda _, batch: extra(model.first(batch["x"]), batch["labels"]).float().mean(),
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.01),
+    )
+
+
+def labelled(torch, model):
+    """A mask that follows from the batch, as in TRL's loss."""
+    head = model["head"] = torch.nn.Linear(WIDTH, 10)
+
+    def step(x, labels):
+        assert labels.unique().tolist() == [-1, 0, 1, 2]
+        assert len(x.masked_select(labels[:, None] == 0)) == LENGTH // 4 * WIDTH
+        if not (x.abs() >= 0).all():
+            raise ValueError("a check that passes in any sane run")
+        return head(x[labels >= 0])
+
+    return step
+
+
+def routed(torch, model):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = torch.nn.ModuleList(torch.nn.Linear(WIDTH, 10) for _ in range(4))
+
+        def forward(self, x):
+            chosen = x[:, :4].topk(2).indices
+            return torch.cat([f(x[(chosen == n).any(1)]) for n, f in enumerate(self.experts)])
+
+    layer = model["layer"] = Layer()
+    return lambda x, labels: layer(x)
+
+
+def recurrent(torch, model):
+    layer = model["layer"] = torch.nn.LSTM(WIDTH, 10)
+    return lambda x, labels: layer(x[:, None])[0]
+
+
+def compiled_at_run_time(torch, model):
+    def step(x, labels):
+        return x.float().erfinv().erfc().lgamma().digamma().prod(0).cfloat().abs()
+
+    return step
+
+
+def solved(torch, model):
+    def step(x, labels):
+        square = x.float()[:, :LENGTH]
+        return torch.fft.rfft(torch.linalg.eigh(square).eigenvalues).abs()
+
+    return step
+
+
+def sparse(torch, model):
+    matrix = torch.eye(LENGTH).to_sparse_csr().cuda()
+    return lambda x, labels: matrix @ x.detach().float() + x
+
+
+def graphed(torch, model):
+    graph, square = torch.cuda.CUDAGraph(), torch.ones(16, 16, device="cuda")
+    with torch.cuda.graph(graph):
+        for _ in range(50):
+            square @ square
+
+    def step(x, labels):
+        graph.replay()
+        return x
+
+    return step
+
+
+def custom(torch, model):
+    @torch.library.custom_op("tests::squared", mutates_args=())
+    def squared(x: torch.Tensor) -> torch.Tensor:
+        return x @ x.T
+
+    return lambda x, labels: x + squared(x.detach()).sum()
+
+
+def unsupported(torch, model):
+    matrix = torch.eye(4).to_sparse_csr().cuda()
+    return lambda x, labels: x + (matrix @ matrix).values().sum()
+
+
+def summed(torch, model):
+    def step(x, labels):
+        length = torch.tensor(5, device=x.device)
+        torch.distributed.all_reduce(length)
+        assert length.item() == 5 * torch.distributed.get_world_size()
+        return x
+
+    return step
+
+
+def embedded(torch, model):
+    table = model["table"] = torch.nn.Embedding(100, WIDTH)
+    return lambda x, labels: x + table(labels.abs().repeat(200, 1))
+
+
+def pinned(torch, model, pins=True):
+    data = torch.ones(2**16, pin_memory=pins)
+    return lambda x, labels: x + data.to("cuda", non_blocking=True).sum()
+
+
+def pageable(torch, model):
+    return pinned(torch, model, pins=False)
+
+
+def in_tf32(torch, model, precision="high"):
+    torch.set_float32_matmul_precision(precision)
+    return lambda x, labels: x
+
+
+def in_fp32(torch, model):
+    return in_tf32(torch, model, "highest")

@@ -36,9 +36,13 @@ def test_a_stored_count_gates_and_can_be_accepted_and_planned_with(project, caps
     [case] = project.cases
     assert (case["samples_per_second"], case["simulated"]) == (None, True)
     assert case["metrics"]["host_syncs"]["value"] == 0
+    prediction = case["prediction"]
+    assert prediction["card"] == "NVIDIA A100-SXM4-40GB"
+    assert prediction["low"] < prediction["step_seconds"] < prediction["high"]
+    assert "step_seconds" not in next(project.path.glob("baselines/*/*.json")).read_text()
 
     project.benchmark(marker=MARKER, each_step="value.item()")
-    reports = ["--hw-markdown=report.md", "--hw-html=report.html"]
+    reports = ["--hw-markdown=report.md", "--hw-html=report.html", "--hw-price=v100=3,h100=12"]
     result = project.run("--hw-count", "--compare-baseline", "--hw-limit=host_syncs<=1", *reports)
     assert result.ret == 1
     result.stdout.fnmatch_lines(
@@ -46,7 +50,10 @@ def test_a_stored_count_gates_and_can_be_accepted_and_planned_with(project, caps
             "*regressed:*",
             "*where:*test_tiny.py:* in tiny.loss: aten::_local_scalar_dense*",
             "*| value.item()",
+            "*predicted: the change should take a step from * to *",
             "*if intended: pytest * --save-baseline --hw-count*",
+            "Tesla V100-SXM2-16GB *$*",
+            "NVIDIA H100 80GB HBM3 *$*",
         ]
     )
     for name in ("report.md", "report.html"):

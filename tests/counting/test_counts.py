@@ -12,7 +12,11 @@ from pytest_hwbench import Case, Layout
 from pytest_hwbench.engine import gate
 from pytest_hwbench.engine.hosts import Hosts, HostSettings
 from pytest_hwbench.engine.request import Request
+from pytest_hwbench.records import methods
 from pytest_hwbench.records.judgement import Policy
+from pytest_hwbench.records.profile import Counts, Site
+from pytest_hwbench.registry.metrics import ALWAYS_COUNTED
+from pytest_hwbench.reports.evidence import cautions_of
 from pytest_hwbench.verdict.counts import judge_counts
 from pytest_hwbench.worker.protocol import Job
 from pytest_hwbench.workspace.side import Interpreter, Side, locate
@@ -131,6 +135,79 @@ def test_values_that_follow_from_the_batch_are_known_and_others_are_finite(count
     result = count(fault=fault)
     assert result.error is None
     assert result.metrics["host_syncs"].value == syncs
+
+
+FP32 = replace(A100, precision="fp32")
+FIRST_LAYER = 2 * 2 * LENGTH * WIDTH**2
+
+
+@pytest.mark.parametrize(
+    ("step", "case", "flops", "words"),
+    [
+        ("labelled", FP32, 6 * (LENGTH * 3 // 4) * WIDTH * 10, ""),
+        ("routed", FP32, 6 * 2 * LENGTH * WIDTH * 10, "routed evenly"),
+        ("recurrent", FP32, 6 * LENGTH * 4 * 10 * (WIDTH + 10), ""),
+        ("compiled_at_run_time", replace(FP32, device="v100"), 0, ""),
+        ("sparse", FP32, 2 * LENGTH * WIDTH, ""),
+        ("graphed", FP32, 50 * 2 * 16**3, ""),
+        ("custom", FP32, 2 * LENGTH**2 * WIDTH, ""),
+        ("embedded", replace(FP32, device="l4"), 0, ""),
+    ],
+)
+def test_ordinary_recipes_are_counted(count, step, case, flops, words):
+    result = count(case, name="recipe", step=step)
+    assert result.error is None
+    assert result.metrics["flops"].value == FIRST_LAYER + flops
+    assert result.count.counts.not_counted == []
+    assert words in " ".join(result.count.notes)
+    assert step != "graphed" or result.metrics["kernel_launches"].value < 50
+
+
+def test_what_has_no_rule_or_is_not_simulated_is_named(count):
+    result = count(FP32, name="recipe", step="solved")
+    assert {"aten::_linalg_eigh", "aten::_fft_r2c"} <= set(result.count.counts.not_counted)
+    assert "aten::_fft_r2c" in " ".join(cautions_of(result))
+    error = count(FP32, name="recipe", step="unsupported").error
+    assert re.search(r"counted_models.py:\d+ .* calls aten::mm, .* lacks its cusparse", error)
+
+
+def test_a_sum_over_the_ranks_of_what_is_known_is_known(count):
+    assert count(replace(FP32, world_size=4), name="recipe", step="summed").error is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "metric", "words"),
+    [
+        ("in_tf32", "in_fp32", "weighted_flops", "now runs in fp32, and ran in tf32"),
+        ("pinned", "pageable", "pageable_bytes", "not pinned"),
+    ],
+)
+def test_a_slowdown_with_the_same_flops_and_bytes_fails(count, before, after, metric, words):
+    old, new = (count(FP32, name="recipe", step=step).count for step in (before, after))
+    judgement = judge_counts(old, new, Policy())
+    assert regressed(judgement) == {metric}
+    assert words in judgement.culprits[0].cost
+    assert judge_counts(new, old, Policy()).verdict == "unchanged"
+
+
+def test_an_older_count_gates_all_but_what_it_had_wrong(count):
+    now = count().count
+    wrong = Site(
+        operator="aten::convolution_backward",
+        module="",
+        source=None,
+        backward=True,
+        calls=1,
+        counts={"flops": 1e12},
+    )
+    totals = {name: now.counts.totals[name] for name in ALWAYS_COUNTED}
+    totals["flops"] += 1e12
+    counts = Counts(totals=totals, sites=[*now.counts.sites, wrong])
+    old = now.model_copy(update={"methods": methods.FORMAT_2, "counts": counts})
+    same = judge_counts(old, now, Policy())
+    assert (same.verdict, same.metrics["flops"].change.estimate) == ("unchanged", 0)
+    assert "weighted_flops" in same.ungated
+    assert "flops" in regressed(judge_counts(old, count(fault="checkpoint").count, Policy()))
 
 
 def test_the_largest_batch_fits_and_one_much_larger_does_not(count):

@@ -3,7 +3,7 @@ import torch
 
 from pytest_hwbench import Case
 from pytest_hwbench.tasks.generation import _greedy
-from pytest_hwbench.workloads import llama_clm, llama_generation
+from pytest_hwbench.workloads import llama_clm, llama_generation, llama_lora, mixtral_clm
 
 
 def test_decoding_with_the_cache_gives_what_transformers_generates():
@@ -22,11 +22,12 @@ def test_decoding_with_the_cache_gives_what_transformers_generates():
     assert torch.equal(torch.cat(ours, 1), theirs[:, -6:])
 
 
-def test_llamas_flops_are_those_that_torch_counts():
+@pytest.mark.parametrize("factory", [llama_clm, llama_lora, mixtral_clm])
+def test_the_flops_are_those_that_torch_counts(factory):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    training = llama_clm(Case(batch_size=2))
+    training = factory(Case(batch_size=2))
     batch = next(iter(training.batches))
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         training.loss(training.model, batch).backward()

@@ -1,5 +1,7 @@
 """The simulated card itself, as torch meets it."""
 
+from pathlib import Path
+
 import pytest
 
 from pytest_hwbench import HwbenchError
@@ -84,8 +86,7 @@ def test_a_call_that_is_not_simulated_fails(python_on):
         import json, torch
 
         try:
-            with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                pass
+            torch.cuda.Event(interprocess=True).ipc_handle()
         except RuntimeError as error:
             print(json.dumps([str(error)]))
         """,
@@ -138,3 +139,12 @@ def test_a_machine_is_a_list_of_cards_and_their_faults():
 def test_a_wrong_machine_is_explained(text, words):
     with pytest.raises(HwbenchError, match=words):
         parse_gpus(text)
+
+
+@pytest.mark.exhaustive
+def test_no_operator_crashes_and_each_product_is_counted_or_named(python_on):
+    sweep = Path(__file__).parents[1] / "counting/operator_sweep.py"
+    found = python_on("a100", str(sweep), HWBENCH_COUNTING="1")
+    assert len(found) > 600
+    assert [each["operator"] for each in found if each.get("crashed")] == []
+    assert [each["operator"] for each in found if each["counted"] != each["asked"]] == []

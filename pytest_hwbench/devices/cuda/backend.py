@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -114,8 +115,17 @@ class CudaBackend(Backend):
         if self._simulated:
             kind = ctypes.CFUNCTYPE(None, ctypes.c_bool, ctypes.c_char_p)
             self._observer = kind(lambda is_sync, name: tell(is_sync, name.decode()))
-            ctypes.CDLL(None).hwbench_observe(self._observer)
+            self._simulator = ctypes.CDLL(None)
+            self._simulator.hwbench_observe(self._observer)
         return self._simulated
+
+    def note_operator(self, name: str) -> None:
+        self._simulator.hwbench_note_operator(name.encode())
+
+    @cached_property
+    def has_tf32(self) -> bool:  # type: ignore[override]
+        is_allowed = os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+        return is_allowed and torch.cuda.get_device_capability() >= (8, 0)
 
     def tensor_bytes(self) -> tuple[int, int]:
         """As they were asked for. The size of the block that each got depends on the past."""
@@ -125,8 +135,6 @@ class CudaBackend(Backend):
     def notes(self) -> list[str]:
         if self._precision not in ("fp32", "tf32") or self.ran_in not in (None, "fp32"):
             return []
-        possible = torch.cuda.get_device_capability() >= (8, 0)
-        possible &= os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
         settings: dict[str, Any] = {
             "matrix products": torch.backends.cuda.matmul,
             "convolutions": getattr(torch.backends.cudnn, "conv"),  # noqa: B009 - it has no stub
@@ -134,7 +142,7 @@ class CudaBackend(Backend):
         if not self.has_convolutions:
             del settings["convolutions"]
         actual = {
-            name: "tf32" if possible and setting.fp32_precision == "tf32" else "fp32"
+            name: "tf32" if self.has_tf32 and setting.fp32_precision == "tf32" else "fp32"
             for name, setting in settings.items()
         }
         return [

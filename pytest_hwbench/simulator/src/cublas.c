@@ -17,8 +17,12 @@ typedef struct {
     int batches;
 } Matrix;
 
+/* All the products that were asked for. The tests check the counter's rules against it. */
+double hwbench_products;
+
 static cublasStatus_t multiply(cudaStream_t stream, cudaDataType type, bool tf32, double products)
 {
+    hwbench_products += products;
     const Card *card = card_of(stream);
     if (!card)
         return CUBLAS_STATUS_EXECUTION_FAILED;

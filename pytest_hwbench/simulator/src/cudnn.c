@@ -3,20 +3,11 @@
  * Every graph has one engine, which needs no workspace. Running it is one launch, which takes the
  * time to read or write each of its tensors once.
  */
-#include <cudnn.h>
 #include <string.h>
 
-#include "simulator.h"
+#include "cudnn_descriptors.h"
 
 #define BYTES_PER_ELEMENT 4
-
-struct cudnnContext {
-    cudaStream_t stream;
-};
-
-struct cudnnTensorStruct {
-    double elements;
-};
 
 typedef struct Attribute {
     cudnnBackendAttributeName_t name;
@@ -30,7 +21,7 @@ typedef struct {
     Attribute *attributes;
 } Descriptor;
 
-static cudnnStatus_t run(cudnnHandle_t handle, const char *name, double elements)
+cudnnStatus_t run_cudnn(cudnnHandle_t handle, const char *name, double elements)
 {
     cudaError_t error = enqueue_traffic(handle->stream, name, elements * BYTES_PER_ELEMENT);
     return error == cudaSuccess ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_EXECUTION_FAILED;
@@ -159,7 +150,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t handle,
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t plan,
                                   cudnnBackendDescriptor_t pointers)
 {
-    return run(handle, "cudnn_graph", ((Descriptor *)plan)->elements);
+    return run_cudnn(handle, "cudnn_graph", ((Descriptor *)plan)->elements);
 }
 
 /* Batch normalization */
@@ -179,8 +170,22 @@ cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor)
 cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, cudnnDataType_t type,
                                          int rank, const int sizes[], const int strides[])
 {
-    for (tensor->elements = 1; rank-- > 0;)
-        tensor->elements *= sizes[rank];
+    *tensor = (struct cudnnTensorStruct){1, type, rank};
+    while (rank-- > 0)
+        tensor->elements *= tensor->sizes[rank] = sizes[rank];
+    return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnGetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, int room,
+                                         cudnnDataType_t *type, int *rank, int sizes[],
+                                         int strides[])
+{
+    *type = tensor->type;
+    *rank = tensor->rank;
+    for (int n = (room < *rank ? room : *rank) - 1, stride = 1; n >= 0; stride *= sizes[n--]) {
+        sizes[n] = tensor->sizes[n];
+        strides[n] = stride;
+    }
     return CUDNN_STATUS_SUCCESS;
 }
 
@@ -219,7 +224,7 @@ cudnnStatus_t cudnnBatchNormalizationForwardInference(
     Tensor x_shape, const void *x, Tensor y_shape, void *y, Tensor scale_shape, const void *scale,
     const void *bias, const void *mean, const void *variance, double epsilon)
 {
-    return run(handle, "cudnn_batch_norm", 2 * x_shape->elements);
+    return run_cudnn(handle, "cudnn_batch_norm", 2 * x_shape->elements);
 }
 
 cudnnStatus_t cudnnBatchNormalizationForwardTrainingEx(
@@ -230,7 +235,7 @@ cudnnStatus_t cudnnBatchNormalizationForwardTrainingEx(
     void *saved_variance, Activation activation, void *workspace, size_t workspace_bytes,
     void *reserve, size_t reserve_bytes)
 {
-    return run(handle, "cudnn_batch_norm", 2 * x_shape->elements);
+    return run_cudnn(handle, "cudnn_batch_norm", 2 * x_shape->elements);
 }
 
 cudnnStatus_t cudnnBatchNormalizationBackwardEx(
@@ -242,5 +247,5 @@ cudnnStatus_t cudnnBatchNormalizationBackwardEx(
     const void *saved_variance, Activation activation, void *workspace, size_t workspace_bytes,
     void *reserve, size_t reserve_bytes)
 {
-    return run(handle, "cudnn_batch_norm_backward", 3 * x_shape->elements);
+    return run_cudnn(handle, "cudnn_batch_norm_backward", 3 * x_shape->elements);
 }

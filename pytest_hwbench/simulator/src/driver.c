@@ -86,6 +86,13 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return (CUresult)launch_threads(stream, (const char *)function, grid, block);
 }
 
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function,
+                                                     int block_size, size_t shared_bytes)
+{
+    return (CUresult)cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, block_size,
+                                                                   shared_bytes);
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *how, CUfunction function, void **arguments,
                           void **extra)
 {

@@ -57,6 +57,8 @@ cudaError_t launch_threads(cudaStream_t stream, const char *name, dim3 grid, dim
     return enqueue_traffic(stream, name, threads * bytes_per_thread);
 }
 
+int launch_stub(const char *name) { return enqueue(NULL, name, 0); }
+
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream)
 {
@@ -118,8 +120,10 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
 {
     const Card *card;
     TRY(use_device(current_device(), &card));
-    int version = 10 * card->major + card->minor;
-    /* CUB has no policy for a card older than its toolkit's oldest. */
+    /* CUB knows only the versions that torch was built for, so an 8.9 runs the code of an 8.6. */
+    int minor = card->major < 8 ? card->minor : card->major == 8 && card->minor >= 6 ? 6 : 0;
+    int version = 10 * card->major + minor;
+    /* Nor has it a policy for a card older than its toolkit's oldest. */
     int oldest = CUDART_VERSION >= 13000 ? 75 : 50;
     *attributes = (struct cudaFuncAttributes){
         .maxThreadsPerBlock = 1024,

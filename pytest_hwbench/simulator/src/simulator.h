@@ -33,13 +33,18 @@ cudaError_t find_card(int device, const Card **card);
 cudaError_t use_device(int device, const Card **card); /* Opens its context if need be. */
 int current_device(void);
 
+/* observer.c */
+void report(bool is_sync, const char *name); /* Tells a counter of a launch or a sync. */
+
 /* streams.c */
 double now(void);
-void report(bool is_sync, const char *name); /* Tells a counter of a launch or a sync. */
 const Card *card_of(cudaStream_t stream); /* NULL if the device can't be used. */
 cudaError_t enqueue(cudaStream_t stream, const char *name, double seconds);
 cudaError_t enqueue_traffic(cudaStream_t stream, const char *name, double bytes);
 cudaError_t drain(cudaStream_t stream);
+
+/* graphs.c */
+bool capture(cudaStream_t stream, double seconds); /* Whether a graph takes the launch instead. */
 
 /* kernels.c */
 cudaError_t launch_threads(cudaStream_t stream, const char *name, dim3 grid, dim3 block);

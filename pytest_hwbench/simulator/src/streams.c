@@ -34,17 +34,6 @@ typedef struct {
 static Device devices[MAX_CARDS];
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
-static void (*observer)(bool is_sync, const char *name);
-
-/* The worker's counter calls this, through ctypes. */
-void hwbench_observe(void (*function)(bool, const char *)) { observer = function; }
-
-void report(bool is_sync, const char *name)
-{
-    if (observer)
-        observer(is_sync, name);
-}
-
 double now(void)
 {
     struct timespec time;
@@ -91,10 +80,11 @@ const Card *card_of(cudaStream_t stream)
 cudaError_t enqueue(cudaStream_t stream, const char *name, double seconds)
 {
     const Card *card;
+    cudaStream_t given = stream;
     stream = resolve(stream);
     TRY(use_device(stream->device, &card));
     report(false, name);
-    if (counting())
+    if (capture(given, fmax(seconds, SHORTEST_KERNEL_SECONDS)) || counting())
         return cudaSuccess;
     count_launch(card);
     Device *device = &devices[stream->device];
@@ -190,30 +180,6 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest)
 {
     *least = 0;
     *greatest = -5;
-    return cudaSuccess;
-}
-
-/* CUDA graphs are not simulated, so no stream is ever being captured. */
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status)
-{
-    *status = cudaStreamCaptureStatusNone;
-    return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **dependencies,
-#if CUDART_VERSION >= 13000
-                                     const cudaGraphEdgeData **edges,
-#endif
-                                     size_t *dependency_count)
-{
-    return cudaStreamIsCapturing(stream, status);
-}
-
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
-{
     return cudaSuccess;
 }
 

@@ -1,9 +1,11 @@
 """Finding the line and the module that an operator belongs to, in the backward pass too."""
 
+import re
 import sys
 import threading
 from itertools import takewhile
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -67,6 +69,14 @@ class Places:
         position = place.position or next(iter(own_positions(main)), self._model_call)
         return place._replace(position=position)
 
+    def is_among_experts(self) -> bool:
+        """Whether the module that is running, or the one that called it, has experts."""
+        for module in self._modules.running(outward(sys._getframe(1)))[:2]:
+            names = [type(module).__name__, *vars(module), *module._modules, *module._parameters]
+            if any(re.search("expert|^moe|moe$|moeblock|moelayer", x.lower()) for x in names):
+                return True
+        return False
+
     def end_step(self) -> None:
         self._nodes.clear()
         self._model_call = None
@@ -76,9 +86,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def caller() -> FrameType | None:
+    """The frame whose code asked for the operator that is running."""
+    frames = outward(sys._getframe(1))
+    return next((x for x in frames if not x.f_code.co_filename.startswith(_PLUMBING)), None)
+
+
 def called_by_engine() -> bool:
     """Whether torch, DeepSpeed or the harness made this call for its own ends."""
-    files = (frame.f_code.co_filename for frame in outward(sys._getframe(1)))
-    caller = next((file for file in files if not file.startswith(_PLUMBING)), _PACKAGE)
-    in_harness = caller.startswith(_PACKAGE) and not caller.startswith(f"{_PACKAGE}workloads/")
-    return in_harness or caller.startswith(_ENGINES)
+    file = frame.f_code.co_filename if (frame := caller()) else _PACKAGE
+    in_harness = file.startswith(_PACKAGE) and not file.startswith(f"{_PACKAGE}workloads/")
+    return in_harness or file.startswith(_ENGINES)

@@ -1,0 +1,1 @@
+"""Fitting the constants of `planning/step_time.py` to others' measurements, and checking them."""
