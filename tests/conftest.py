@@ -75,6 +75,7 @@ import itertools, json, sys, time
 assert json.load(open(sys.argv[2]))["period"]
 for tick in itertools.count():
     chip = {{"neuron_device_index": 0, "mem_ecc_corrected": tick * {errors}}}
+    chip["sram_ecc_uncorrected"] = {uncorrected}
     print(json.dumps({{
         "neuron_runtime_data": [],
         "system_data": {{"neuron_hw_counters": {{"neuron_devices": [chip]}}}},
@@ -82,6 +83,20 @@ for tick in itertools.count():
     }}), flush=True)
     time.sleep(0.1)
 """
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-nothing", action="store_true", help="fail a test that is skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    # These folders need an environment or a machine of their own.
+    is_elsewhere = item.path.parent.name in ("xla", "gpu")
+    if report.skipped and item.config.getoption("skip_nothing") and not is_elsewhere:
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report
 
 
 def pytest_collection_modifyitems(items):
@@ -255,13 +270,15 @@ def gpus(monkeypatch, tmp_path_factory):
 def trainium(monkeypatch, tmp_path):
     """Stand in for neuron-ls and neuron-monitor."""
 
-    def install(chips=1, kind="trainium", errors=0):
-        cores, gib = (2, 32) if kind == "trainium" else (4, 96)
+    def install(chips=1, kind="trainium", errors=0, uncorrected=0, lnc=2):
+        cores = 2 if kind == "trainium" else 8 // lnc
+        gib = {"trainium": 32, "trainium3": 144}.get(kind, 96)
         listing = [
             {
                 "neuron_device": chip,
                 "cpu_affinity": "0-7",
                 "nc_count": cores,
+                "logical_neuroncore_config": 1 if kind == "trainium" else lnc,
                 "memory_size": gib * 2**30,
                 "neuroncore_ids": list(range(chip * cores, (chip + 1) * cores)),
             }
@@ -270,7 +287,7 @@ def trainium(monkeypatch, tmp_path):
         tools = {
             "neuron-ls": f"#!/bin/sh\necho '{json.dumps(listing)}'\nexit {0 if chips else 1}",
             "neuron-monitor": FAKE_NEURON_MONITOR.format(
-                python=sys.executable, kind=kind, errors=errors
+                python=sys.executable, kind=kind, errors=errors, uncorrected=uncorrected
             ),
         }
         (tmp_path / "neuron").mkdir(exist_ok=True)

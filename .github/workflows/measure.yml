@@ -54,7 +54,7 @@ jobs:
     needs: fleet
     runs-on: [self-hosted, linux, "${{ matrix.machine.device }}"]
     # The steps' own limits add up to less, which leaves time to upload the results.
-    timeout-minutes: 720
+    timeout-minutes: 420
     permissions:
       contents: read
     strategy:
@@ -90,7 +90,7 @@ jobs:
           "$RUNNER_TEMP/tox/bin/pip" install --quiet 'tox>=4.30,<5'
           "$RUNNER_TEMP/tox/bin/tox" run -e "$DEVICE" --notest
       - name: Run the benchmarks
-        timeout-minutes: 660
+        timeout-minutes: 360 # GitHub allows a step no more.
         run: |
           machine=("--hw-require=${COUNT}x$DEVICE")
           if [[ -n $PRICE ]]; then machine+=("--hw-price=$PRICE/$COUNT"); fi
@@ -111,7 +111,7 @@ jobs:
           mkdir -p "$out"
           run=("$RUNNER_TEMP/tox/bin/tox" run -e "$DEVICE" -- "${cases[@]}")
           # pytest stops itself in time to write its reports, even during a compilation.
-          limit=$((640 * 60))
+          limit=$((340 * 60))
           if [[ $DEVICE == trn* ]]; then
             # The budget gives it the nightly order. A case that fails here is reported below.
             "${run[@]}" --hw-precompile "--hw-total-budget=$((limit / 2))" \

@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.14"]
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -29,7 +29,7 @@ jobs:
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: ${{ matrix.python }}
-      - run: .ci/run && .venv/bin/pytest tests -n2 -m exhaustive
+      - run: .ci/run
         env:
-          # PyPI's torch is a CUDA build of several GB.
+          # PyPI's torch is a CUDA build of several GB. weekly.yml runs the tests that need it.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("json", "PATH", "write the report as JSON", type=Path)
     option("html", "PATH", "write a page with heat maps", type=Path)
     parser.add_argument("-v", "--verbose", action="store_true", help="print every check")
+    parser.add_argument(
+        "--quick", action="store_true", help="only read what the driver knows, and load nothing"
+    )
     backends = [name for name, x in DEVICES.all.items() if x.is_generic or x.computes_in_caller]
     parser.add_argument(
         "--device", choices=backends, help="default: the accelerators or, with none, the CPU cores"
@@ -86,7 +89,10 @@ def run(arguments: argparse.Namespace) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     request = HealthRequest(
         hosts=HostSettings(
-            nodes=arguments.hosts or (), launcher=arguments.launcher, simulate=arguments.simulate
+            nodes=arguments.hosts or (),
+            launcher=arguments.launcher,
+            simulate=arguments.simulate,
+            launches=not arguments.quick,
         ),
         backend=arguments.device,
         seconds=arguments.seconds,
@@ -95,6 +101,7 @@ def run(arguments: argparse.Namespace) -> int:
         data=str(arguments.data.absolute()) if arguments.data else "synthetic",
         past=arguments.past,
         forget_past=arguments.forget_past,
+        quick=arguments.quick,
     )
     progress = _Progress()
     with unwinding_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -52,11 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
     countable = any(DEVICES[x].can_be_simulated or DEVICES[x].computes_in_caller for x in devices)
     if arguments.count_only and not countable:
         raise HwbenchError(f"--count-only: the work of {', '.join(devices)} can't be counted")
+    needs_older_cuda = "v100" in devices and not arguments.count_only
     names = [
         "benchmarks/conftest.py",
         "benchmarks/test_training.py",
         *(["benchmarks/test_workloads.py"] if arguments.workloads else []),
         "benchmarks/requirements.txt",
+        *(["benchmarks/requirements-v100.txt"] if needs_older_cuda else []),
         ".github/workflows/hwbench.yml",
     ]
     for path in (arguments.folder / name for name in names):
@@ -80,6 +82,10 @@ def run(arguments: argparse.Namespace) -> int:
     print(_NEXT_STEPS)
     if not arguments.count_only:
         print(_RUNNERS.format(", ".join(devices)))
+    if needs_older_cuda:
+        print(
+            "On a V100, install benchmarks/requirements-v100.txt: PyPI's torch lacks its kernels."
+        )
     if "file:" in requirement:
         print("benchmarks/requirements.txt names a path of this machine: the runner needs it too.")
     return 0

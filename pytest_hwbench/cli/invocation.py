@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from pytest_hwbench import redaction, values
 from pytest_hwbench.cache import cache_folder
 from pytest_hwbench.cli.arguments import Parser, checked
-from pytest_hwbench.cli.ini_file import IniFile
 from pytest_hwbench.cli.typed_command import TypedCommand
 from pytest_hwbench.engine.request import OtherSide, Request
 from pytest_hwbench.errors import HwbenchError
@@ -21,6 +20,7 @@ from pytest_hwbench.records.baselines import file_name
 from pytest_hwbench.records.results import Source
 from pytest_hwbench.registry.devices import DEVICES
 from pytest_hwbench.session import settings
+from pytest_hwbench.session.ini_file import IniFile
 from pytest_hwbench.session.parameters import CaseParameters, expand
 from pytest_hwbench.session.requests import Requests
 from pytest_hwbench.session.resources import Repository

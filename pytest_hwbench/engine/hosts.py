@@ -34,6 +34,8 @@ class HostSettings:
     launcher: str | None = None
     count: bool = False
     """Whether work is counted, and nothing is timed."""
+    launches: bool = True
+    """If not, only the drivers are read, and a simulated card needs no torch."""
 
 
 class Hosts(ExitStack):
@@ -82,7 +84,8 @@ class Hosts(ExitStack):
 
     def _simulated(self, gpus: list[SimulatedGpu]) -> SimulatedGpus:
         simulated = SimulatedGpus(gpus, self.enter_context(scratch_folder()))
-        simulated.build()
+        if self.settings.launches:
+            simulated.build()
         return simulated
 
     @cached_property

@@ -72,6 +72,7 @@ def result_of(
     waits = [step.input_seconds for step in steps if step.input_seconds is not None]
     losses = [rounded(step.loss, 7) for step in runner.steps if step.loss is not None]
     shares = [*zip(*runner.host_shares, strict=True)]
+    fallbacks = set[str]().union(*runner.fallbacks[1:])
     bytes_per_call = runner.work.declared_bytes
     launch = Launch(
         seconds_to_first_step=rounded(runner.start_up_seconds),
@@ -96,7 +97,8 @@ def result_of(
         losses=losses[:_KEPT_LOSSES],
         last_loss=losses[-1] if losses else None,
         input_seconds=rounded(sum(waits)) if waits else None,
-        fallbacks=sorted(runner.fallbacks),
+        fallbacks=sorted(fallbacks),
+        varying_fallbacks=sorted(fallbacks - fallbacks.intersection(*runner.fallbacks)),
         telemetry=runner.telemetry,
         host_share=round(fmean(*shares), 3) if shares else None,
         computing_share=_computing_share(runner),

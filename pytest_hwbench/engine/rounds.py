@@ -192,7 +192,6 @@ class Rounds:
             runners = []
             for side in sides:
                 runners.append(self._warmed_up(side, stack))
-                runners[-1].prepare_to_wait()
                 self._check_room(runners[-1])
             prober = None
             if not (spec.shared or self.apart):

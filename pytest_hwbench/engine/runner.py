@@ -98,7 +98,8 @@ class Runner:
         self.recorded = RecordedValues()
         self.recompilations: list[Recompilation] = []
         self.token_seconds: list[list[float]] = []
-        self.fallbacks: set[str] = set()
+        self.fallbacks: list[set[str]] = []
+        """For the warm-up's last turn, and for each timed one."""
         self.held_back: set[str] = set()
         self.host_shares: list[tuple[float, float]] = []
         """Each watched turn's share, and its length."""
@@ -114,7 +115,7 @@ class Runner:
 
         self.peak_memory_bytes: int | None = None
         self.most_memory_bytes = 0
-        """The peak with the first steps' autotuning counted in."""
+        """The most that another launch could not have had, with the first steps' autotuning."""
         self.other_processes_bytes = 0
         self.memory: list[tuple[int, int]] = []
         """The bytes in use, after some number of steps beyond the first."""
@@ -246,11 +247,6 @@ class Runner:
         assert self._launch
         return self._launch.take_samples()
 
-    def prepare_to_wait(self) -> None:
-        """Let NCCL's watchdog see the last collective end, or a long pause would time it out."""
-        if self.side.job.case.traits.has_watchdog and self.ready.world_size > 1:
-            self.ask(Order(steps=0))
-
     def has_warmed_up(self, plan: Plan | None) -> bool:
         seconds = [step.seconds for step in self.steps]
         self.settled = not self.steps[-1].skipped and pacing.has_settled(
@@ -266,7 +262,7 @@ class Runner:
     def end_warmup(self) -> None:
         self.warmup_steps = len(self.steps)
         self._warmup_compilations = self._compilations
-        self.fallbacks.clear()
+        del self.fallbacks[:-1]
 
     def end_timing(self) -> None:
         assert self._launch
@@ -344,7 +340,8 @@ class Runner:
         facts = self.ready.facts
         facts.notes = list(dict.fromkeys([*facts.notes, *turns[0].notes]))
         self.recorded.add([turn.recorded for turn in turns], timed=bool(self.warmup_steps))
-        self.fallbacks.update(name for turn in turns for name in turn.fallbacks)
+        if any(turn.ends for turn in turns):
+            self.fallbacks.append({name for turn in turns for name in turn.fallbacks})
         self._compilations = self.progress.compilations + max(turn.compilations for turn in turns)
         self._add_steps(merge_ranks(turns))
         if self.part == "ending":
@@ -384,7 +381,8 @@ class Runner:
             # A forked rank shares its libraries' pages with its server, so they are left out.
             peak = self._host_peak_bytes if job.command else peak + self.other_processes_bytes
         self.peak_memory_bytes = peak
-        self.most_memory_bytes = max(self.most_memory_bytes, peak)
+        held = (turn.held_bytes for turn in turns)
+        self.most_memory_bytes = max(self.most_memory_bytes, peak, *held)
 
     def _end_part(self, part: Part) -> None:
         if part == "start_up":

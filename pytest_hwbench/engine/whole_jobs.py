@@ -152,7 +152,6 @@ class Turns:
         self._step_seconds[runner] += sum(step.seconds for step in runner.steps[max(1, taken) :])
         if part == "start_up" and runner.part == "steps":
             self._on_start(runner)
-            runner.prepare_to_wait()
         if (
             len(runner.steps) > taken
             and not runner.warmup_steps

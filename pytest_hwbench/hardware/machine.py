@@ -7,12 +7,13 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from pytest_hwbench.case import Case
 from pytest_hwbench.errors import HwbenchError
@@ -113,8 +114,17 @@ class Machine:
     def accelerators(self, backend: str) -> tuple[list[Accelerator], str | None]:
         """The visible devices of a back end, or why there are none."""
         if backend not in self._found:
-            self._found[backend] = _ask_driver(drivers()[backend], self.environ)
+            driver = drivers()[backend]
+            found, problem = _answer_of(driver, [driver.module], self.environ)
+            self._found[backend] = [Accelerator(**each) for each in found or ()], problem
         return self._found[backend]
+
+    def conditions(self, backend: str, ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """What the driver knows of each device's health. One that gave no answer is left out."""
+        driver = drivers()[backend]
+        if driver.conditions is None:
+            return {device: {} for device in ids}
+        return _answer_of(driver, [driver.conditions, *ids], self.environ)[0] or {}
 
     @cached_property
     def cores(self) -> Pool:
@@ -168,18 +178,22 @@ def check_support(case: Case, card: Card | None) -> None:
     family = card.family if card else case.device
     if reason := DEVICES[family].objection(case.precision, case.local_world_size, case.layout):
         raise AbsentHardware(reason)
+    if card and card.world_sizes and case.local_world_size not in card.world_sizes:
+        sizes = ", ".join(map(str, card.world_sizes))
+        raise AbsentHardware(f"as it is set up, this {family} runs only {sizes} ranks on a node")
 
 
-def _ask_driver(
-    driver: Driver, environ: Mapping[str, str] | None
-) -> tuple[list[Accelerator], str | None]:
-    command, name = [sys.executable, "-P", "-m", driver.module], f"the {driver.vendor} driver"
+def _answer_of(
+    driver: Driver, words: list[str], environ: Mapping[str, str] | None
+) -> tuple[Any, str | None]:
+    """The JSON that one of a driver's modules prints, or else why it gave none."""
+    command, name = [sys.executable, "-P", "-m", *words], f"the {driver.vendor} driver"
     try:
         done = subprocess.run(
             command, env=environ, capture_output=True, text=True, timeout=_DRIVER_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return [], f"{name} did not answer in {_DRIVER_TIMEOUT_SECONDS} s"
+        return None, f"{name} did not answer in {_DRIVER_TIMEOUT_SECONDS} s"
     if done.returncode:
-        return [], done.stderr.strip().rpartition("\n")[2] or f"{name} crashed"
-    return [Accelerator(**each) for each in json.loads(done.stdout)], None
+        return None, done.stderr.strip().rpartition("\n")[2] or f"{name} crashed"
+    return json.loads(done.stdout), None

@@ -55,15 +55,24 @@ class Monitor:
             time.sleep(0.02)
         return {device: found for device, found in self._readings.items() if found}
 
-    def summarize(
-        self, windows: Sequence[Window], ours: set[int], launches: int
-    ) -> Telemetry | None:
-        """`ours` are the processes of the `launches` that were resident."""
+    def summarize(self, windows: Sequence[Window], ours: set[int], ranks: int) -> Telemetry | None:
+        """`ours` are all the processes of the launches that were resident, which had `ranks`."""
         end = windows[-1][1]
         devices = [each for each in self.readings(end).values() if each[-1].at >= end]
         if len(devices) < len(self._devices):
             return Telemetry(lost=True)
-        return combine([summarize(each, windows, ours, launches) for each in devices])
+        # A rank may open a context on another rank's card too, so they are counted over all cards.
+        during = [
+            [x for x in each if windows[0][0] <= x.at <= end] or each[-1:] for each in devices
+        ]
+        seen = [{pid for reading in each for pid in reading.pids or ()} for each in during]
+        elsewhere = [len(set().union(*seen) - here) for here in seen]
+        return combine(
+            [
+                summarize(x, windows, ours, ranks - n)
+                for x, n in zip(devices, elsewhere, strict=True)
+            ]
+        )
 
     def close(self) -> None:
         self._process.kill()
@@ -80,7 +89,7 @@ class Monitor:
 
 
 def summarize(
-    readings: list[Reading], windows: Sequence[Window], ours: set[int], launches: int
+    readings: list[Reading], windows: Sequence[Window], ours: set[int], ranks: int
 ) -> Telemetry:
     """One device, during the timed turns. Other turns, such as the probes', lie between them."""
     times = [reading.at for reading in readings]
@@ -92,7 +101,7 @@ def summarize(
     errors = _values(around, "ecc_errors")
     # In a container the driver gives the host's process ids, so only the count tells ours apart.
     others = [
-        max(0, min(len(each.pids) - launches, len(set(each.pids) - ours)))
+        max(0, min(len(each.pids) - ranks, len(set(each.pids) - ours)))
         for each in readings[starts[0] : ends[-1]] or around[-1:]
         if each.pids is not None
     ]

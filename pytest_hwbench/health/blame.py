@@ -5,11 +5,22 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from statistics import median
 
+from pytest_hwbench.diagnosis.lines import grouped
+from pytest_hwbench.health.faults import faults_of, is_capped
 from pytest_hwbench.health.records import Health, HealthReport, Judged, PastSpeeds, Sampled
 from pytest_hwbench.health.slowness import THRESHOLDS, judge_parts
 from pytest_hwbench.records.files import FORMAT
 
 _EVEN_SHARE = 0.7
+_NEXT_STEPS = {
+    "wrong": "take it out of use, and run its vendor's diagnostics, such as `dcgmi diag -r 3`",
+    "down": "check that the host is up, and that the launcher reaches it without a password",
+    "hung": "look at the host's kernel log and its load, and reboot it if they show nothing",
+    "accelerator": "make sure that nothing else uses it, check its cooling, and reset it",
+    "core": "look for another process on that core, and check the CPU's governor",
+    "host": "check that the host is idle, and then its disk, its cables and its network cards",
+    "link": "check the cable, the ports and the switch between its two ends",
+}
 
 
 def diagnose_fleet(
@@ -19,6 +30,10 @@ def diagnose_fleet(
     judged = judge_parts(parts, past, threshold)
     for index, verdict, reason in [*_failures(parts), *_wrong_answers(parts)]:
         judged[index] = _blamed(judged[index], verdict, reason)
+    by_model = grouped((part for part in parts if part.condition), lambda part: part.model)
+    for index, part in enumerate(parts):
+        for fault in reversed(list(faults_of(part, by_model.get(part.model, [])))):
+            judged[index] = _blamed(judged[index], *fault)
     devices = [part for part in judged if part.is_device]
     hosts = {part.host: part for part in judged if part.kind == "host"}
     for host in {part.host for part in devices if part.verdict != "healthy"} & hosts.keys():
@@ -31,16 +46,28 @@ def diagnose_fleet(
     return HealthReport(
         format=FORMAT,
         created_at=datetime.now(UTC).replace(microsecond=0),
-        devices=[part for part in ends.values() if part.is_device],
-        hosts=[part for part in ends.values() if part.kind == "host"],
-        links=links,
+        devices=[_with_next_step(part) for part in ends.values() if part.is_device],
+        hosts=[_with_next_step(part) for part in ends.values() if part.kind == "host"],
+        links=list(map(_with_next_step, links)),
         notes=list(dict.fromkeys(_limits(parts, past))),
     )
 
 
-def _blamed(part: Judged, verdict: Health, reason: str) -> Judged:
-    worst = verdict if part.verdict in ("healthy", "slow") else part.verdict
-    return part.model_copy(update={"verdict": worst, "evidence": [reason, *part.evidence]})
+def _blamed(part: Judged, verdict: Health, reason: str, *next_steps: str) -> Judged:
+    return part.model_copy(
+        update={
+            "verdict": verdict if part.verdict in ("healthy", "slow") else part.verdict,
+            "evidence": [reason, *part.evidence],
+            "next_steps": list(dict.fromkeys([*next_steps, *part.next_steps])),
+        }
+    )
+
+
+def _with_next_step(part: Judged) -> Judged:
+    if part.next_steps or not part.evidence:
+        return part
+    step = _NEXT_STEPS.get(part.verdict) or _NEXT_STEPS[part.kind]
+    return part.model_copy(update={"next_steps": [step]})
 
 
 def _with_even_links_alike(parts: Sequence[Sampled]) -> list[Sampled]:
@@ -48,20 +75,26 @@ def _with_even_links_alike(parts: Sequence[Sampled]) -> list[Sampled]:
 
     Otherwise some are narrower by design, and a link's peers are its twins in other hosts.
     """
-    speeds: defaultdict[str, list[float]] = defaultdict(list)
-    for part in parts:
-        if part.is_link_in_host:
-            speeds[part.host] += [median(each) for each in part.samples.values()]
-    uneven = set()
-    for host, found in speeds.items():
-        near = [x for x in found if abs(x / median(found) - 1) < THRESHOLDS["link"] / 2]
-        if len(near) < _EVEN_SHARE * len(found):
-            uneven.add(host)
+    inside = grouped((x for x in parts if x.is_link_in_host and x.samples), lambda x: x.host)
+    uneven = {host for host, links in inside.items() if not _has_even_links(links)}
     regrouped = list(parts)
     for index, part in enumerate(parts):
         if part.kind == "link" and part.host in uneven:
             regrouped[index] = part.model_copy(update={"model": f"{part.model}, {part.name}"})
     return regrouped
+
+
+def _has_even_links(links: Sequence[Sampled]) -> bool:
+    """They are also even if only one device's are not. Of three, two may share a bridge."""
+    ends = {end for link in links for end in link.ends}
+    for left_out in [None, *(ends if len(ends) > 3 else ())]:
+        speeds = [
+            median(x) for each in links if left_out not in each.ends for x in each.samples.values()
+        ]
+        near = [x for x in speeds if abs(x / median(speeds) - 1) < THRESHOLDS["link"] / 2]
+        if len(near) >= (1 if left_out else _EVEN_SHARE) * len(speeds):
+            return True
+    return False
 
 
 def _failures(parts: Sequence[Sampled]) -> Iterator[tuple[int, Health, str]]:
@@ -94,19 +127,20 @@ def _wrong_answers(parts: Sequence[Sampled]) -> Iterator[tuple[int, Health, str]
 
 def _trace_links(links: list[Judged], ends: dict[tuple[str, str], Judged]) -> list[Judged]:
     """Blame the end that most of its bad pairs share, and otherwise the link. This edits `ends`."""
-    tested: defaultdict[tuple[str, str], list[Judged]] = defaultdict(list)
+    tested: defaultdict[tuple[tuple[str, str], str | None], list[Judged]] = defaultdict(list)
     for link in links:
         for name in link.ends:
-            tested[link.host, name].append(link)
-    for end, own in tested.items():
+            tested[(link.host, name), link.through].append(link)
+    for (end, through), own in tested.items():
         bad = [link for link in own if link.verdict != "healthy"]
         if end in ends and len(bad) >= 2 and 2 * len(bad) > len(own):
             what = "link to the other devices" if end[0] else "network link"
+            what += f" at {through}" if through else ""
             reason = (
                 f"its {what}: {len(bad)} of its {len(own)} pairs are slow or fail, "
                 f"such as {bad[0].label} ({bad[0].evidence[0]})"
             )
-            ends[end] = _blamed(ends[end], "slow", reason)
+            ends[end] = _blamed(ends[end], "slow", reason, f"check its {what}")
 
     traced = list(links)
     for index, link in enumerate(links):
@@ -117,6 +151,9 @@ def _trace_links(links: list[Judged], ends: dict[tuple[str, str], Judged]) -> li
 
 
 def _limits(parts: Sequence[Sampled], past: PastSpeeds) -> Iterator[str]:
+    for part in parts:
+        if (own := part.condition) and is_capped(own):
+            yield f"A {part.model} has a lowered power limit, of {own.power_limit_watts:.0f} W."
     sizes = Counter(part.model for part in parts if part.samples)
     for part in parts:
         if part.kind == "host" or not part.samples or part.is_link_in_host:

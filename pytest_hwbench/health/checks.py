@@ -3,23 +3,27 @@
 This runs inside a worker, so it may import only the standard library, torch and the workloads.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from pytest_hwbench.case import Case, Operation
 from pytest_hwbench.worker.protocol import Check, Checks
 from pytest_hwbench.workloads import hardware
 
-_MESSAGE_BYTES = {"small": (2**12, 2**16, 2**22), "full": (2**16, 2**22, 2**26)}
+_MESSAGE_BYTES = {"small": (2**12, 2**16, 2**22), "full": (2**16, 2**22, 2**29)}
+"""It takes hundreds of MiB to fill an NVLink."""
 
 
 def build(case: Case, what: str, **arguments: Any) -> Checks:
     """One function for all the kinds of round, so that they share a fork server."""
-    kinds: dict[str, Any] = {"device": _device, "host": _host, "storage": _storage, "link": _link}
-    return Checks(kinds[what](case, **arguments))
+    kinds: dict[str, Callable[..., Checks]]
+    kinds = {"device": _device, "host": _host, "storage": _storage, "link": _link}
+    return kinds[what](case, **arguments)
 
 
-def _device(case: Case, precisions: list[Any]) -> dict[str, Check]:
+def _device(case: Case, precisions: list[Any], rounds: int, load_seconds: float) -> Checks:
     checks = {}
     for precision in precisions:
         product = hardware.matrix_product(replace(case, precision=precision))
@@ -30,44 +34,75 @@ def _device(case: Case, precisions: list[Any]) -> dict[str, Check]:
             checks[f"copy_{direction}"] = Check(hardware.host_copy(case, direction=direction))
     checks["launches"] = Check(hardware.launch_latency(case), launches=hardware.LAUNCHES)
     checks["answers"] = Check(hardware.right_answers(case), precisions[-1], calls=1)
-    return checks
+    load = f"matrix_product_{precisions[-1]}" if load_seconds else None
+    return Checks(checks, load, rounds, load_seconds)
 
 
-def _host(case: Case, partners: list[list[int | None]]) -> dict[str, Check]:
+def _host(case: Case, partners: list[list[int | None]]) -> Checks:
     """`partners` has, for each round of pairs, each rank's partner."""
-    sizes = _MESSAGE_BYTES[case.scale]
+    sizes, ranks = _MESSAGE_BYTES[case.scale], case.world_size
     checks = {}
-    if case.world_size > 1:
-        for kind in hardware.BUS_FACTORS:
-            for length, size in zip(("short", "medium", "long"), sizes, strict=True):
-                collective = hardware.collective(case, kind=kind, size=size)
-                checks[f"{kind}_{length}"] = Check(collective, calls=2)
+    for kind in hardware.BUS_FACTORS:
+        for length, size in zip(("short", "medium", "long"), sizes, strict=True):
+            size -= size % (4 * ranks)
+            moved = hardware.bus_bytes(kind, size, ranks)
+            checks[f"{kind}_{length}"] = _on_buffers(partial(_collective, kind, ranks), size, moved)
     for index, paired in enumerate(partners):
-        checks[f"link_{index}"] = Check(_exchange(paired[case.rank], sizes[-1]), calls=2)
-    return checks
+        exchange = partial(_exchange, paired[case.rank])
+        checks[f"link_{index}"] = _on_buffers(exchange, sizes[-1], sizes[-1])
+    return Checks(checks)
 
 
-def _link(case: Case) -> dict[str, Check]:
-    size = _MESSAGE_BYTES[case.scale][-1]
-    return {"all_reduce": Check(hardware.collective(case, size=size), calls=1)}
+def _link(case: Case) -> Checks:
+    """Each device of one host in turn, with the one in the same place of the other."""
+    from torch import distributed
+
+    size, count = _MESSAGE_BYTES[case.scale][-1], case.local_world_size
+    pairs = [[index, count + index] for index in range(count)]
+    groups = [distributed.new_group(pair) if count > 1 else None for pair in pairs]
+
+    def reduce(index: int, whole: Any, _: Any) -> None:
+        if case.rank in pairs[index]:
+            distributed.all_reduce(whole, group=groups[index])
+
+    return Checks({f"pair_{n}": _on_buffers(partial(reduce, n), size, size) for n in range(count)})
 
 
-def _storage(case: Case) -> dict[str, Check]:
+def _on_buffers(send: Callable[[Any, Any], Any], size: int, moved: float) -> Check:
+    import torch
+
+    def run(like: Any) -> Any:
+        return send(*_buffers(size, like.device))
+
+    return Check(Operation(run=run, inputs=torch.ones(1), bytes=moved), calls=2)
+
+
+@cache
+def _buffers(size: int, device: Any) -> list[Any]:
+    """All the checks of one size share these, which are never on the host."""
+    import torch
+
+    return [torch.zeros(size // 4, device=device) for _ in range(2)]
+
+
+def _collective(kind: str, ranks: int, whole: Any, other: Any) -> None:
+    call, arguments = hardware.collective_call(kind, whole, other, len(whole) // ranks)
+    call(*arguments)
+
+
+def _exchange(partner: int | None, sent: Any, received: Any) -> None:
+    from torch.distributed import P2POp, batch_isend_irecv, irecv, isend
+
+    if partner is not None:
+        both = [P2POp(isend, sent, partner), P2POp(irecv, received, partner)]
+        for request in batch_isend_irecv(both):
+            request.wait()
+
+
+def _storage(case: Case) -> Checks:
     small = replace(case, scale="small")
-    return {
+    checks = {
         "read_data": Check(hardware.read_data(small), calls=1),
         "write_checkpoint": Check(hardware.write_checkpoint(small), calls=1),
     }
-
-
-def _exchange(partner: int | None, size: int) -> Operation:
-    import torch
-    from torch.distributed import P2POp, batch_isend_irecv, irecv, isend
-
-    def exchange(sent: Any, received: Any) -> None:
-        if partner is not None:
-            both = [P2POp(isend, sent, partner), P2POp(irecv, received, partner)]
-            for request in batch_isend_irecv(both):
-                request.wait()
-
-    return Operation(run=exchange, inputs=[torch.zeros(size // 4) for _ in range(2)], bytes=size)
+    return Checks(checks)

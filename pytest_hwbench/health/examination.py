@@ -15,7 +15,7 @@ from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware
 from pytest_hwbench.hardware.pool import Pool
 from pytest_hwbench.hardware.telemetry import Monitor, summarize
-from pytest_hwbench.health.records import HostSamples, Sampled
+from pytest_hwbench.health.records import Condition, HostSamples, Sampled
 from pytest_hwbench.processes.host import LocalHost
 from pytest_hwbench.processes.workers import PREPARATION_TIMEOUT_SECONDS, WorkerError, Workers
 from pytest_hwbench.records.measurement import Telemetry
@@ -48,6 +48,8 @@ class Examination:
     rounds: int
     timeout: float
     data: str = "synthetic"
+    quick: bool = False
+    """Whether only the driver is read."""
 
 
 def checking(case: Case, what: str, **arguments: Any) -> Side:
@@ -92,7 +94,27 @@ class Examiner:
         self._pools = host.machine.pools(self._backend)
         self._names = {x: self._name(x) for pool in self._pools for x in pool.ids}
 
+        self._seconds = asked.seconds or LOAD_SECONDS[self._case.scale]
+
     def run(self) -> HostSamples:
+        parts = self._listed() if self._asked.quick else self._sampled()
+        if self._case.traits.is_accelerator:  # Last, so that it shows what the load has done.
+            found = self._host.machine.conditions(self._backend, list(self._names))
+            parts = [_with_condition(part, found) if part.uuid else part for part in parts]
+        simulated = self._pools[0].driver == SIMULATED_DRIVER
+        return HostSamples(backend=self._backend, simulated=simulated, parts=parts)
+
+    def _listed(self) -> list[Sampled]:
+        """The host and its accelerators, with no samples."""
+        name, pools = self._asked.name, self._pools * self._case.traits.is_accelerator
+        devices = [
+            Sampled(kind="accelerator", host=name, name=self._names[x], model=pool.name, uuid=x)
+            for pool in pools
+            for x in pool.ids
+        ]
+        return [*devices, *self._lost(), Sampled(kind="host", host=name, name=name, model="")]
+
+    def _sampled(self) -> list[Sampled]:
         with ExitStack() as stack:
             for pool in self._pools:
                 stack.enter_context(
@@ -103,11 +125,7 @@ class Examiner:
             pool = max(self._pools, key=lambda each: len(each.ids))
             ids = [x for x in pool.ids if self._names[x] in working]
             others = list(self._together(pool, ids))
-        return HostSamples(
-            backend=self._backend,
-            simulated=self._pools[0].driver == SIMULATED_DRIVER,
-            parts=[*devices, *self._lost(), *others],
-        )
+        return [*devices, *self._lost(), *others]
 
     def _accelerator(self) -> str | None:
         """A driver that is loaded and shows no device is a fault, and not a machine without any."""
@@ -157,7 +175,13 @@ class Examiner:
                 stack.callback(monitor.close)
             launches = {}
             for device, pool in pools.items():
-                side = checking(self._case, "device", precisions=self._precisions(pool))
+                side = checking(
+                    self._case,
+                    "device",
+                    precisions=self._precisions(pool),
+                    rounds=self._asked.rounds,
+                    load_seconds=self._turn_seconds,
+                )
                 launches[device] = self._launch(side, pool, [device], stack)
             start, end = self._load(launches, speeds, errors)
             if monitor:
@@ -167,13 +191,17 @@ class Examiner:
         # Shorter names first, so that `core 2` comes before `core 10`.
         ordered = sorted(pools, key=lambda x: (len(self._names[x]), self._names[x]))
         return [
-            self._device(x, pools[x], speeds[x], errors.get(x), telemetry.get(x)) for x in ordered
+            self._device(x, pools[x], speeds[x], errors.get(x), telemetry.get(x), end - start)
+            for x in ordered
         ]
 
     def _load(
         self, launches: dict[str, Workers], speeds: dict[str, Speeds], errors: dict[str, str]
     ) -> tuple[float, float]:
-        """Work all devices at once, filling `speeds` and `errors`. Return the start and end."""
+        """Work all devices at once, filling `speeds` and `errors`. Return the load's start and end.
+
+        A core's load is its checks. An accelerator's follows them.
+        """
 
         def on_each(action: Callable[[str], object]) -> None:
             for device in launches:
@@ -184,19 +212,28 @@ class Examiner:
                 except WorkerError as error:
                     errors[device] = error.summary
 
-        seconds = self._asked.seconds or LOAD_SECONDS[self._case.scale]
+        def take_turn(doing: str) -> None:
+            self._show(doing)
+            on_each(lambda x: launches[x].send(Order(steps=1)))
+            on_each(lambda x: speeds[x].add(launches[x].end_turn(self._asked.timeout)[0]))
+
         on_each(lambda x: launches[x].collect(self._set_up_timeout))
+        for _ in range(self._asked.rounds if self._turn_seconds else 0):
+            take_turn(f"checking {len(launches):,} devices")
         start = time.monotonic()
         rounds = 0
         while len(errors) < len(launches):
-            left = seconds - (time.monotonic() - start)
+            left = self._seconds - (time.monotonic() - start)
             if rounds >= self._asked.rounds and left <= 0:
                 break
-            self._show(f"loading {len(launches):,} devices, about {max(0, left):.0f} s more")
-            on_each(lambda x: launches[x].send(Order(steps=1)))
-            on_each(lambda x: speeds[x].add(launches[x].end_turn(self._asked.timeout)[0]))
+            take_turn(f"loading {len(launches):,} devices, about {max(0, left):.0f} s more")
             rounds += 1
         return start, time.monotonic()
+
+    @property
+    def _turn_seconds(self) -> float:
+        """That of an accelerator's load, whose second half is then enough for an interval."""
+        return self._seconds / (2 * self._asked.rounds) if self._case.traits.is_accelerator else 0
 
     @property
     def _set_up_timeout(self) -> float:
@@ -224,16 +261,16 @@ class Examiner:
         speeds: Speeds,
         error: str | None,
         telemetry: Telemetry | None,
+        load_seconds: float,
     ) -> Sampled:
         samples = dict(speeds.samples)
         # These come with the speeds, and are about the answers.
         samples.pop("answers", None)
         wrong = samples.pop("wrong_answers", [])
         digests = samples.pop("answer_digest", [])
-        product = f"matrix_product_{self._precisions(pool)[-1]}"
-        units = speeds.units | {"when_hot": "FLOP/s"}
-        if pool.card and product in samples:  # A card that slows as it warms does so late.
-            samples["when_hot"] = samples[product][-self._asked.rounds :]
+        busy = samples.pop("busy", [])
+        if "when_hot" in samples:  # A card that slows as it warms does so late.
+            samples["when_hot"] = samples["when_hot"][-self._asked.rounds :]
         on_cpu = not self._case.traits.is_accelerator
         model = pool.name
         if on_cpu:
@@ -246,7 +283,8 @@ class Examiner:
             uuid=None if on_cpu else device,
             telemetry=telemetry,
             samples=samples,
-            units={name: units[name] for name in samples},
+            busy_share=round(sum(busy) / load_seconds, 3) if busy else None,
+            units={name: speeds.units[name] for name in samples},
             peaks=self._peaks(pool),
             software=f"torch {version('torch')}, driver {pool.driver}",
             wrong_answers=sum(map(bool, wrong)),
@@ -259,7 +297,8 @@ class Examiner:
         traits, name = self._case.traits, self._asked.name
         if not traits.is_accelerator:
             ids = ids[:_MOST_CPU_RANKS]
-        sizes = traits.world_sizes or [len(ids)]
+        family = DEVICES[pool.card.family] if pool.card else traits
+        sizes = (pool.card and pool.card.world_sizes) or family.world_sizes or [len(ids)]
         ids = ids[: max((x for x in sizes if x <= len(ids)), default=0)]
         rounds = schedule(len(ids)) if traits.has_peer_links else []
         partners = [_partners(pairs, len(ids)) for pairs in rounds]
@@ -313,6 +352,12 @@ class Examiner:
                 for rank, turn in zip(speeds, turns, strict=True):
                     rank.add(turn)
         return speeds
+
+
+def _with_condition(part: Sampled, found: dict[str, dict[str, Any]]) -> Sampled:
+    if part.uuid not in found:
+        return part.model_copy(update={"error": part.error or "its driver could not read it"})
+    return part.model_copy(update={"condition": Condition(**found[part.uuid])})
 
 
 def _collective_speeds(ranks: list[Speeds]) -> dict[str, list[float]]:

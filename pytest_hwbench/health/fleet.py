@@ -15,7 +15,6 @@ from pytest_hwbench.health.examination import (
     LOAD_SECONDS,
     Examination,
     Examiner,
-    Speeds,
     case_for,
     checking,
     examine_node,
@@ -25,6 +24,7 @@ from pytest_hwbench.health.records import HealthReport, HostSamples, PastStore, 
 from pytest_hwbench.health.slowness import rounds_needed
 from pytest_hwbench.processes.cluster import Cluster
 from pytest_hwbench.processes.workers import WorkerError
+from pytest_hwbench.registry.devices import DEVICES
 from pytest_hwbench.worker.protocol import Order
 
 _PARTS_PER_HOST = 64
@@ -48,6 +48,7 @@ class HealthRequest:
     past: Path | None = None
     """The folder that keeps each host's earlier speeds."""
     forget_past: bool = False
+    quick: bool = False
 
 
 def examine(
@@ -61,6 +62,7 @@ def examine(
         rounds=rounds_needed(_PARTS_PER_HOST * max(1, len(names))),
         timeout=request.timeout,
         data=request.data,
+        quick=request.quick,
     )
     if names:
         with closing(_Fleet(request, asked, show)) as fleet:
@@ -72,12 +74,15 @@ def examine(
     simulated = any(host.simulated for host in found)
     store = None
     past = {}
-    if request.past and not simulated:  # Simulated speeds never mix with measured ones.
+    # Simulated speeds never mix with measured ones.
+    if request.past and not (simulated or request.quick):
         store = PastStore(request.past)
         if not request.forget_past:
             past = store.load({part.host for part in parts})
     report = diagnose_fleet(parts, past, request.threshold)
     notes = report.notes
+    if request.quick:
+        notes = [*notes, "Nothing was timed, so only what a driver knows could be found."]
     if store:
         try:
             store.add(report, past)
@@ -107,9 +112,9 @@ class _Fleet:
         """Each host's samples, those of the links, and how many rounds the links took."""
         found = self._at_once("hosts examined", self._host, [(name,) for name in self._names])
         working = {
-            name: host.backend
+            name: host
             for name, host in zip(self._names, found, strict=True)
-            if not any(part.error for part in host.parts)
+            if not (self._asked.quick or any(part.error for part in host.parts))
         }
         names, links = list(working), []
         rounds = schedule(len(names))
@@ -117,15 +122,13 @@ class _Fleet:
             jobs = []
             for first, second in pairs:
                 one, other = names[first], names[second]
-                # Hosts with different kinds of device share only their CPUs.
-                backend = working[one] if working[one] == working[other] else "cpu"
-                jobs.append((one, other, backend))
+                jobs.append((one, other, *_in_common(working[one], working[other])))
             what = f"pairs tested in round {index} of {len(rounds)}"
-            links += self._at_once(what, self._link, jobs)
+            links += [link for each in self._at_once(what, self._links, jobs) for link in each]
         return found, links, len(rounds)
 
     def _at_once(
-        self, what: str, work: Callable[..., T], jobs: Sequence[tuple[str, ...]]
+        self, what: str, work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]
     ) -> list[T]:
         futures = [self._threads.submit(work, *job) for job in jobs]
         self._show(f"0 of {len(jobs):,} {what}")
@@ -142,11 +145,12 @@ class _Fleet:
             part = Sampled(kind="host", host=name, name=name, model="", **_failure(error))
             return HostSamples(backend="", parts=[part])
 
-    def _link(self, one: str, other: str, backend: str) -> Sampled:
+    def _links(self, one: str, other: str, backend: str, devices: int) -> list[Sampled]:
+        """One for each device of a host, since each may have a network card of its own."""
         pair = self._cluster.among(one, other)
-        case = case_for(backend, world_size=2, nodes=2)
+        case = case_for(backend, world_size=2 * devices, nodes=2)
         side = checking(case, "link")
-        speeds = Speeds()
+        speeds: list[list[float]] = [[] for _ in range(devices)]
         failure = {}
         try:
             with ExitStack() as stack:
@@ -156,20 +160,33 @@ class _Fleet:
                 launched.collect(self._asked.timeout)
                 for _ in range(self._asked.rounds):
                     turns = launched.take_turn(Order(steps=1), self._asked.timeout)
-                    slower = min(turns, key=lambda turn: turn.recorded["all_reduce"].last)
-                    speeds.add(slower, scale=2)  # A rank records its own share, of two.
+                    for index, own in enumerate(speeds):
+                        ends = turns[index::devices]
+                        own.append(min(x.recorded[f"pair_{index}"].last for x in ends))
         except HwbenchError as error:
-            speeds, failure = Speeds(), _failure(error)
-        return Sampled(
-            kind="link",
-            host="",
-            name=f"{one} <-> {other}",
-            model=f"between two hosts, for {backend}",
-            ends=(one, other),
-            samples=speeds.samples,
-            units=speeds.units,
-            **failure,
-        )
+            speeds, failure = [[]], _failure(error)
+        return [
+            Sampled(
+                kind="link",
+                host="",
+                name=f"{one} <-> {other}",
+                model=f"between two hosts, for {backend}",
+                ends=(one, other),
+                through=f"{backend}:{index}" if speeds[1:] else None,
+                samples={"all_reduce": own} if own else {},
+                units={"all_reduce": "B/s"},
+                **failure,
+            )
+            for index, own in enumerate(speeds)
+        ]
+
+
+def _in_common(one: HostSamples, other: HostSamples) -> tuple[str, int]:
+    """The back end that two hosts can talk through, and how many of its devices to test."""
+    if one.backend != other.backend:
+        return "cpu", 1
+    counts = [sum(part.is_device for part in host.parts) for host in (one, other)]
+    return one.backend, min(counts) if DEVICES[one.backend].has_peer_links else 1
 
 
 def _failure(error: HwbenchError) -> dict[str, Any]:

@@ -24,6 +24,25 @@ PastSpeeds = dict[str, dict[str, list[float]]]
 _KEPT_RUNS = 9
 
 
+class Condition(Record):
+    """What a device's driver knows of its health. None is "not supported"."""
+
+    uncorrected_errors: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    xids: list[int] = []
+    """The hardware's, in the last hour, if the kernel's log could be read."""
+    needs_recovery: bool | None = None
+    throttle_reasons: list[str] = []
+    pcie_lanes: int | None = None
+    most_pcie_lanes: int | None = None
+    nvlinks: int | None = None
+    active_nvlinks: int | None = None
+    nvlink_recoveries: int | None = None
+    power_limit_watts: float | None = None
+    usual_power_limit_watts: float | None = None
+
+
 class Part(Record):
     """A device, a host or a link."""
 
@@ -37,7 +56,12 @@ class Part(Record):
     """An accelerator's id in its driver. Its name depends on which devices are visible."""
     ends: tuple[str, ...] = ()
     """The names of a link's two devices or hosts."""
+    through: str | None = None
+    """For a link between hosts, the device at each end, which uses the network card nearest it."""
     telemetry: Telemetry | None = None
+    condition: Condition | None = None
+    busy_share: Amount | None = None
+    """Of the load's time, in which an accelerator had products to compute."""
 
     @property
     def is_device(self) -> bool:
@@ -55,6 +79,7 @@ class Part(Record):
     @property
     def label(self) -> str:
         name = " <-> ".join(self.ends) or self.name
+        name += f", through {self.through}" if self.through else ""
         if self.kind == "host" or not self.host:
             return name
         return f"{name} on {self.host}"
@@ -101,6 +126,7 @@ class Judged(Part):
 
     verdict: Health
     evidence: list[str] = []
+    next_steps: list[str] = []
     checks: dict[str, CheckResult] = {}
 
 

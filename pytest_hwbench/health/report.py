@@ -51,6 +51,7 @@ def _suspect(part: Judged, verbose: bool) -> str:
         # The last line stays, since it has the telemetry.
         more = f"and {len(evidence) - _SHOWN_EVIDENCE} more checks (-v)"
         evidence[_SHOWN_EVIDENCE - 1 : -1] = [more]
+    evidence += [f"next: {step}" for step in part.next_steps]
     if part.uuid:
         evidence.append(f"id: {part.uuid}")
     return "\n  ".join([title, *evidence])
@@ -147,7 +148,9 @@ def _by_partner(host: str, links: Sequence[Judged]) -> HeatMap:
     tested: defaultdict[str, dict[str, Judged]] = defaultdict(dict)
     for link in links:
         one, other = link.ends
-        tested[one][other] = tested[other][one] = link
+        # Two hosts have a link for each of their devices, and the map shows the worst.
+        if other not in tested[one] or link.verdict != "healthy":
+            tested[one][other] = tested[other][one] = link
     ends = sorted(tested, key=lambda name: (len(name), name))
 
     def cell(link: Judged | None, prefix: str = "") -> Cell | None:

@@ -50,12 +50,8 @@ class Signal:
 
     def steps(self, least: float) -> list[int]:
         """The first night of each new level that is at least `least` from the one before."""
-        from ruptures import KernelCPD  # It takes seconds to import.
-
-        penalty = 3 * self.noise**2 * math.log(len(self.values))
-        search = KernelCPD("linear", min_size=MIN_RUN).fit(self.values - self.values.mean())
-        bounds = [0, *map(int, search.predict(pen=penalty))]
-        # PELT also cuts a slope into stairs. Drop the weakest cut until all that remain are steps.
+        bounds = _partition(self.values, penalty=3 * self.noise**2 * math.log(len(self.values)))
+        # That also cuts a slope into stairs. Drop the weakest cut until all that remain are steps.
         strengths: dict[tuple[int, ...], float] = {}
         while triples := list(zip(bounds, bounds[1:], bounds[2:], strict=False)):
             for triple in triples:
@@ -169,3 +165,19 @@ def _spread(values: Values, lag: int) -> float:
     """A standard deviation from the median difference, which steps and outliers hardly move."""
     typical = float(np.median(abs(values[lag:] - values[:-lag])))
     return max(1.4826 * typical / math.sqrt(2), _LEAST_NOISE)
+
+
+def _partition(values: Values, penalty: float) -> list[int]:
+    """The bounds of the levels that leave the least squared error, with a penalty for each."""
+    sums = np.concatenate([[0], np.cumsum(values - values.mean())])
+    # For the nights before each place: their least cost, and where their last level starts.
+    costs, starts = np.full(len(sums), np.inf), np.zeros(len(sums), int)
+    costs[0] = 0
+    for end in range(MIN_RUN, len(sums)):
+        options = np.arange(end - MIN_RUN + 1)
+        totals = costs[options] - (sums[end] - sums[options]) ** 2 / (end - options)
+        starts[end], costs[end] = totals.argmin(), totals.min() + penalty
+    bounds = [len(values)]
+    while bounds[0]:
+        bounds.insert(0, int(starts[bounds[0]]))
+    return bounds

@@ -14,6 +14,7 @@ import pytest
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.options import GROUPS, Options
 from pytest_hwbench.session import settings
+from pytest_hwbench.session.ini_file import IniFile
 
 INSTALLED_OPTIONS = pytest.StashKey[dict[str, bool]]()
 """The options that were known before any conftest file added its own."""
@@ -32,7 +33,6 @@ def add_options(parser: pytest.Parser) -> None:
         )
         if text != SUPPRESS:
             kind: Any = "linelist" if repeats else "string" if metavar else "bool"
-            kind = "string" if spec.name == "thresholds" else kind  # TOML may give just "5%".
             parser.addini(settings.name_of(flag), f"default for {flag}", kind, None)
 
 
@@ -82,6 +82,10 @@ def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(name)
     except (TypeError, ValueError) as error:
+        # In TOML's own table, pytest wants a list where a setting can repeat. One value will do.
+        value = IniFile.at(config.inipath).values.get(name) if config.inipath else None
+        if name == "hw_threshold" and isinstance(value, str):
+            return value.splitlines()
         raise HwbenchError(str(error)) from None
 
 

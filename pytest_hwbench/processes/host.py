@@ -163,7 +163,7 @@ class LocalHost:
         resident = [each for each in self._launches if not each.closed]
         [windows] = [each.windows[-turns:] for each in resident if each is launched]
         ours = {pid for each in resident for pid in each.pids}
-        return self._monitor.summarize(windows, ours, len(resident))
+        return self._monitor.summarize(windows, ours, len(resident) * len(self._devices))
 
     def close(self) -> None:
         self._servers.close()

@@ -219,6 +219,8 @@ class Launch(Record):
     last_loss: float | None = None
     fallbacks: list[str] = []
     """Operators that ran on the host in the timed steps, for want of a kernel."""
+    varying_fallbacks: list[str] = []
+    """Those of them that did so in some turns, and not in others."""
     telemetry: Telemetry | None = None
     host_share: Annotated[float, Field(ge=0, le=1)] | None = None
     """On a GPU, the share of the warm-up's time in which the card had no queue of work.
@@ -241,9 +243,10 @@ class Launch(Record):
         throttles = [reason for reason in telemetry.throttle_reasons if reason != POWER_CAP]
         # A whole job may well compile again, for an evaluation or for its last batch.
         expected_compilations = len(self.step_seconds) // 10 if self.watch else 0
+        varying = [] if self.watch else self.varying_fallbacks  # An evaluation has its own.
         found = {
             "a compilation among the timed steps": self.compilations > expected_compilations,
-            f"a fall-back to the CPU ({', '.join(self.fallbacks)})": self.fallbacks,
+            f"a fall-back to the CPU in only some steps ({', '.join(varying)})": varying,
             f"throttling ({', '.join(throttles)})": throttles,
             "ECC errors": telemetry.ecc_errors,
             "another process on the device": telemetry.other_processes,

@@ -23,6 +23,8 @@ class Card(NamedTuple):
     multiprocessors: int = 108
     link_gb_per_second: float = 16
     """In one direction, to the other cards of its node. The default is that of PCIe 3."""
+    world_sizes: tuple[int, ...] | None = None
+    """The numbers of ranks on one node, if it has fewer than its family."""
 
     def peak_flops(self, precision: str) -> float | None:
         tflops: float | None = getattr(self, NUMBER_FORMATS[precision].peak, None)
@@ -54,6 +56,8 @@ class Driver(NamedTuple):
     """A function from the devices found to `hwbench doctor`'s findings."""
     torch_check: str | None = None
     """A function from the devices found to the problems of the installed torch."""
+    conditions: str | None = None
+    """Run with devices' ids, this module prints the fields of each one's `Condition` as JSON."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +89,7 @@ class Device:
     claimed_on_import: bool = False
     """Whether libraries read their rank on import, so that only torch can be preloaded."""
     has_watchdog: bool = False
-    """Whether a collective times out if its ranks are paused right after it."""
+    """Whether a collective times out if its ranks are paused for long."""
     has_peer_links: bool = False
     """Whether two ranks can send to each other directly, over a link that is worth checking."""
     can_be_simulated: bool = False

@@ -25,6 +25,8 @@ _DRIVER_SHARE = 0.015
 _THERMAL_SLOWDOWN = 0x40
 _THROTTLED_TIME = 1.3
 _OTHER_PID = 4_000_000
+_PCIE_LANES = 16
+_NVLINK_GB_PER_SECOND = 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,10 @@ class SimulatedGpu:
     old_nvml: bool = False
     mig: int = 0
     """The number of MIG slices that it is divided into."""
+    nvlink_down: bool = False
+    ecc_errors: int = 0
+    """Uncorrected ones, since its driver was loaded."""
+    pcie_lanes: int = _PCIE_LANES
     near_cores: range = range(0)
 
 
@@ -59,6 +65,11 @@ _FAULTS: dict[str, Callable[[str], Any] | None] = {
     "exclusive": None,
     "old_nvml": None,
     "mig": values.count,
+    "nvlink_down": None,
+    "ecc_errors": values.count,
+    "pcie_lanes": lambda text: int(
+        values.one_of("number of lanes", "1", "2", "4", "8", "16")(text)
+    ),
 }
 
 
@@ -78,7 +89,14 @@ def parse_gpus(text: str, declared: Mapping[str, Card] = {}) -> list[SimulatedGp
         gpus += [SimulatedGpu(name=name, card=card, **dict(map(_fault, faults)))] * count
     if any(gpu.mig > _MAX_SLICES for gpu in gpus):
         raise HwbenchError(f"a GPU has at most {_MAX_SLICES} MIG slices")
+    for gpu in gpus:
+        if gpu.nvlink_down and not _nvlinks(gpu.card):
+            raise HwbenchError(f"nvlink_down: {gpu.name} has no NVLink")
     return gpus
+
+
+def _nvlinks(card: Card) -> int:
+    return min(18, int(card.link_gb_per_second // _NVLINK_GB_PER_SECOND))
 
 
 def _fault(text: str) -> tuple[str, Any]:
@@ -177,6 +195,10 @@ def _line(identifier: str, gpu: SimulatedGpu, parent: int) -> str:
         -1 if gpu.lost_after is None else gpu.lost_after,
         gpu.near_cores.start,
         gpu.near_cores.stop - 1,
+        _nvlinks(card),
+        int(gpu.nvlink_down),
+        gpu.ecc_errors,
+        gpu.pcie_lanes,
         gpu.name[:95],
     ]
     return " ".join(map(str, columns))

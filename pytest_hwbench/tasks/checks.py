@@ -1,5 +1,6 @@
 """Timing several operations in turn, round after round, for `hwbench health`."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,7 +45,16 @@ def run_checks(checks: Checks, job: Job, backend: Backend, clock: StepClock) -> 
         prepared.append((name, call, count, work, unit))
         clock.keep_alive()
     clock.start(StepSize())
-    while True:
+    for _ in range(checks.rounds) if checks.load else itertools.count():
         for name, call, count, work, unit in prepared:
             record(name, count * work / seconds(call, count), unit=unit)
+        clock.tick(Step())
+
+    # The other checks leave a card idle for much of the time, and it would never get hot.
+    _, call, count, work, unit = next(each for each in prepared if each[0] == checks.load)
+    while True:
+        taken = seconds(call, count)
+        record("when_hot", count * work / taken, unit=unit)
+        record("busy", taken)
+        count = math.ceil(count * checks.load_seconds / taken)
         clock.tick(Step())

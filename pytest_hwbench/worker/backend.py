@@ -47,6 +47,10 @@ class Backend(ABC):
         """What is in use now, apart from the host's memory."""
         return 0
 
+    def held_bytes(self) -> int:
+        """The most that the process has kept from others, if that is more than its tensors."""
+        return 0
+
     def follow_allocations(self) -> None:  # noqa: B027
         """Start to note the stack at which each block of the device's memory is taken."""
 

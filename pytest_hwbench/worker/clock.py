@@ -24,7 +24,6 @@ from pytest_hwbench.worker.protocol import (
     Compiling,
     Facts,
     Job,
-    Order,
     Ready,
     StepSize,
     Turn,
@@ -34,7 +33,6 @@ from pytest_hwbench.worker.source_lines import by_own_line
 from pytest_hwbench.worker.stack import describe_loaded, describe_switches, describe_variables
 
 _TUNING_STEPS = 2
-_IDLE_SECONDS = 0.3
 
 
 @dataclass(slots=True)
@@ -178,16 +176,8 @@ class StepClock:
         if sampler.current:
             sampler.current.suspend()
 
-    def _next_steps(self) -> Order:
-        while True:
-            order = self.channel.next_turn()
-            if order.steps or order.release:
-                return order
-            time.sleep(_IDLE_SECONDS)
-            self.channel.send(Turn())
-
     def _await_turn(self) -> None:
-        order = self._next_steps()
+        order = self.channel.next_turn()
         if order.release:
             self._release()
             return
@@ -246,6 +236,7 @@ class StepClock:
                 if step.token_marks
             ],
             peak_memory_bytes=backend.peak_memory_bytes(),
+            held_bytes=backend.held_bytes(),
             model_inputs=(self.inputs.elements, self.inputs.shape),
             threads=torch.get_num_threads(),
             lone_thread=self._lone_thread.did_all(),

@@ -78,6 +78,10 @@ class Checks:
     """A round of checks. Each records its speed under its name."""
 
     checks: dict[str, Check]
+    load: str | None = None
+    rounds: int = 0
+    load_seconds: float = 0
+    """After `rounds`, each step is only the check named `load`, for this long, as `when_hot`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -441,6 +445,7 @@ class Turn:
     counts: RankCounts | None = None
     recompilations: list[Recompiled] = field(default_factory=list)
     device_memory_bytes: int = 0
+    held_bytes: int = 0
     """In a whole job, what is in use now. The next two are its totals so far."""
     evaluations: int = 0
     checkpoints: int = 0
@@ -480,7 +485,8 @@ class Channel:
 def shows_no_room(error: str) -> bool:
     """Whether a launch with this error might have worked with its devices to itself."""
     signs = ("out of memory", "busy or unavailable", "ALLOC_FAILED", "can't allocate memory")
-    return any(sign in error for sign in (*signs, "NRT_RESOURCE", "ddress already in use"))
+    others = ("Failed to CUDA", "NRT_RESOURCE", "ddress already in use")  # The first is NCCL's.
+    return any(sign in error for sign in (*signs, *others))
 
 
 def free_port() -> int:

@@ -41,6 +41,7 @@ from pytest_hwbench.worker.protocol import (
 )
 from pytest_hwbench.worker.sampler import SAMPLES
 from pytest_hwbench.worker.source_lines import place_of
+from pytest_hwbench.worker.watchdog import outlast_pauses
 
 _WORKLOAD_OPTIONS: tuple[Literal["scale", "data"], ...] = ("scale", "data")
 
@@ -57,6 +58,8 @@ def run_rank(job: Job, rank: int, channel: Channel, store_url: str) -> None:
         _report_refused_writes_of_threads(job.view, channel)
     try:
         torch.set_num_threads(job.threads)
+        if job.case.traits.has_watchdog:
+            outlast_pauses()
         _work(job, resolve_name(job.case.traits.worker)(job), channel, store_url)
     except BaseException as error:
         message = str(error) if isinstance(error, HwbenchError) else traceback.format_exc()

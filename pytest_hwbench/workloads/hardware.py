@@ -69,21 +69,31 @@ def launch_latency(case: Case) -> Operation:
 def collective(case: Case, *, kind: str = "all_reduce", size: int = 16 * _MIB) -> Operation:
     """`size` is the bytes of the whole array. The case's `bytes_per_second` is bus bandwidth."""
     import torch
+
+    chosen("collective", kind, BUS_FACTORS)
+    share = max(1, size // _item_bytes(case) // case.world_size)
+    whole = torch.zeros(share * case.world_size)
+    run, inputs = collective_call(kind, whole, whole.clone(), share)
+    moved = bus_bytes(kind, len(whole) * _item_bytes(case), case.world_size)
+    return Operation(run=run, inputs=inputs, bytes=moved)
+
+
+def collective_call(kind: str, whole: Any, other: Any, share: int) -> tuple[Any, tuple[Any, ...]]:
+    """A function and its arguments. `other` is as long as `whole`, and `share` is one rank's."""
     from torch import distributed
 
-    ranks, factor = case.world_size, chosen("collective", kind, BUS_FACTORS)
-    share = max(1, size // _item_bytes(case) // ranks)
-    whole, part = torch.zeros(share * ranks), torch.zeros(share)
     calls: dict[str, tuple[Any, tuple[Any, ...]]] = {
         "all_reduce": (distributed.all_reduce, (whole,)),
-        "all_gather": (distributed.all_gather_into_tensor, (whole, part)),
-        "reduce_scatter": (distributed.reduce_scatter_tensor, (part, whole)),
-        "all_to_all": (distributed.all_to_all_single, (whole, whole.clone())),
+        "all_gather": (distributed.all_gather_into_tensor, (whole, other[:share])),
+        "reduce_scatter": (distributed.reduce_scatter_tensor, (other[:share], whole)),
+        "all_to_all": (distributed.all_to_all_single, (whole, other)),
     }
-    run, inputs = calls[kind]
-    bus_bytes = share * ranks * _item_bytes(case) * factor * max(1, ranks - 1) / ranks
-    # A case's rate adds up its ranks, and bus bandwidth is one figure for them all.
-    return Operation(run=run, inputs=inputs, bytes=bus_bytes / ranks)
+    return calls[kind]
+
+
+def bus_bytes(kind: str, size: int, ranks: int) -> float:
+    """One rank's part, since a case's rate adds up its ranks, and bus bandwidth is one figure."""
+    return size * BUS_FACTORS[kind] * max(1, ranks - 1) / ranks**2
 
 
 def read_data(case: Case) -> Operation:

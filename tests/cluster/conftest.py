@@ -85,7 +85,7 @@ def ssh(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def slurm(tmp_path, monkeypatch):
+def slurm(tmp_path, monkeypatch, request):
     controller, node, munge, mungekey, *_ = programs(
         "slurmctld", "slurmd", "munged", "mungekey", "srun", "salloc", "scancel"
     )
@@ -106,6 +106,7 @@ def slurm(tmp_path, monkeypatch):
         "MpiDefault": "none",
         "SlurmdParameters": "config_overrides",
         "KillWait": 10,
+        **{name: x.format(tmp_path) for name, x in getattr(request, "param", {}).items()},
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
     lines += [
@@ -114,6 +115,8 @@ def slurm(tmp_path, monkeypatch):
     ]
     lines += ["PartitionName=all Nodes=ALL Default=YES"]
     (tmp_path / "slurm.conf").write_text("\n".join(lines) + "\n")
+    (tmp_path / "prolog.sh").write_text("#!/bin/sh\n")
+    (tmp_path / "prolog.sh").chmod(0o755)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     subprocess.run([mungekey, "--create", f"--keyfile={tmp_path}/munge.key"], check=True)

@@ -105,6 +105,29 @@ def test_scancel_leaves_nothing(project, slurm, until, outbox):
     until(lambda: not project.processes(), "the end of pytest", 60)
 
 
+@pytest.mark.parametrize("slurm", [{"Prolog": "{}/prolog.sh"}], indirect=True)
+def test_the_manuals_prolog_drains_only_a_broken_node(project, slurm, tmp_path, until):
+    manual = (Path(__file__).parents[2] / "docs/health.md").read_text()
+    prolog = manual.partition("```sh\n")[2].partition("```")[0]
+    prolog = prolog.replace("/opt/hwbench/bin", str(Path(sys.executable).parent))
+    prolog = prolog.replace("/var/log", str(tmp_path))
+
+    def runs_on(cards):
+        (tmp_path / "prolog.sh").write_text(
+            prolog.replace("--quick", f"--quick --simulate {cards}")
+        )
+        command = ["srun", "--nodelist=127.0.0.1", "true"]
+        return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+
+    def states():
+        return subprocess.check_output(["sinfo", "-hN", "-o%t"], text=True).split()
+
+    assert runs_on("2xa100")
+    runs_on("a100,a100:ecc_errors=2")
+    until(lambda: states() == ["drain", "idle"], "the draining of the node", 30)
+    assert "2 uncorrected ECC errors" in (tmp_path / "hwbench-health.log").read_text()
+
+
 UNDER_SRUN = """
     import os, pathlib
     import torch

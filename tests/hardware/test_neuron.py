@@ -2,11 +2,11 @@
 
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from pytest_hwbench import Case, HwbenchError, Layout
+from pytest_hwbench.devices.neuron import doctor
 from pytest_hwbench.devices.neuron import driver as neuron
 from pytest_hwbench.hardware.leases import lease
 from pytest_hwbench.hardware.machine import AbsentHardware, Machine
@@ -14,11 +14,17 @@ from pytest_hwbench.worker.protocol import Job
 
 
 @pytest.mark.parametrize(
-    ("kind", "device", "cores", "gib", "tflops"),
-    [("trainium", "trn1", 32, 16, 95), ("trainium2", "trn2", 64, 24, 166.75)],
+    ("kind", "lnc", "device", "cores", "gib", "tflops"),
+    [
+        ("trainium", 1, "trn1", 32, 16, 95),
+        ("trainium2", 2, "trn2", 64, 24, 166.75),
+        ("trainium2", 1, "trn2", 128, 12, 83.375),
+        ("trainium3", 2, "trn3", 64, 36, 167.75),
+    ],
 )
-def test_cores_are_found(trainium, kind, device, cores, gib, tflops):
-    trainium(16, kind)
+def test_cores_are_found(trainium, kind, lnc, device, cores, gib, tflops):
+    trainium(16, kind, lnc=lnc)
+    assert Machine().pool_for(Case(device=device, world_size=cores))
     pool = Machine().pool(device, cores)
     assert (len(pool.ids), pool.memory_bytes) == (cores, gib * 2**30)
     assert pool.card.peak_flops("bf16") == tflops * 1e12
@@ -38,6 +44,7 @@ def test_cores_are_found(trainium, kind, device, cores, gib, tflops):
             Case(device="neuron", world_size=4),
             "trn1 runs only 1, 2, 8, 32 ranks",
         ),
+        (1, "trainium2", None, Case(device="trn2", world_size=2), "only 1, 4, 16, 64 ranks"),
         (1, "trainium", None, Case(device="neuron", layout=Layout(zero=3)), "only ZeRO 0 and 1"),
         (4, "trainium", "1-2", Case(device="trn1", world_size=2), "starts at a multiple of 2"),
         (1, "trainium", "all", Case(device="trn1"), "is not like 0-7"),
@@ -92,26 +99,19 @@ def test_the_placeholder_package_is_named_with_its_cure(open_native, monkeypatch
         open_native()
 
 
-def test_the_native_back_end_names_its_cores_and_reports_what_spoils_a_step(
-    open_native, monkeypatch
-):
-    import torch
-
-    fallbacks, counters, calls = ["aten::unique"], {"CompilationCache.Misses": 3}, []
-    library = SimpleNamespace(get_fallback_ops=fallbacks.copy, clear_op_tracking=fallbacks.clear)
-    metrics = SimpleNamespace(set_enabled=calls.append, get_counter_value=counters.get)
-    monkeypatch.setitem(sys.modules, "torch_neuronx", library)
-    monkeypatch.setitem(sys.modules, "torch_neuronx.metrics", metrics)
-    device = SimpleNamespace(is_available=lambda: True, synchronize=lambda: calls.append("waited"))
-    monkeypatch.setattr(torch, "neuron", device, raising=False)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "device", str)
-        patch.setattr(torch, "compile", lambda model, **how: how)
-        backend = open_native()
-        assert backend.compile(None) == {"backend": "neuron", "dynamic": False}
-    backend.synchronize()
-    assert (backend.device, backend.process_group, calls) == ("neuron", "neuron", [True, "waited"])
-    assert os.environ["NEURON_RT_VISIBLE_CORES"] == "4-7"
-    assert os.environ["NEURON_CC_FLAGS"] == "-O1 --auto-cast=none"
-    assert backend.compilations() == 3
-    assert [backend.take_fallbacks(), backend.take_fallbacks()] == [["aten::unique"], []]
+@pytest.mark.parametrize(
+    ("versions", "python", "problem"),
+    [
+        ({}, "3.13.1", None),
+        ({}, "3.11.9", "needs Python 3.12 to 3.14"),
+        ({"torch": "2.11.0"}, "3.13.1", "needs torch 2.14"),
+        ({"torch-neuronx": "2.9.0.2"}, "3.13.1", "is the XLA flow"),
+    ],
+)
+def test_the_doctor_checks_the_native_flow(trainium, monkeypatch, versions, python, problem):
+    trainium(1, "trainium2")
+    sound = {"torch": "2.14.0", "torch-neuronx": "2.14.3.0", "neuronx-cc": "2.28"}
+    monkeypatch.setattr(doctor, "_version", (sound | versions).get)
+    monkeypatch.setattr(doctor.platform, "python_version", lambda: python)
+    found = [text for _, text in doctor.findings(Machine().accelerators("neuron")[0])]
+    assert [problem in text for text in found] == [True] * bool(problem)

@@ -19,7 +19,7 @@ def watch(backend, devices, launches=1):
         while len(monitor.readings(0)) < len(devices):
             pass
         start = time.monotonic()
-        return monitor.summarize([(start, start + 0.4)], ours={11}, launches=launches)
+        return monitor.summarize([(start, start + 0.4)], ours={11}, ranks=launches)
 
 
 @pytest.mark.parametrize("driver", ["", ":old_nvml"])
@@ -47,7 +47,21 @@ def test_trainium_is_watched_through_neuron_monitor(trainium):
 @pytest.mark.parametrize("cards", [None, ["t4:lost_after=0"]])
 def test_a_dead_driver_or_card_is_not_taken_for_a_quiet_one(gpus, cards):
     with closing(Monitor(drivers()["cuda"], gpus(cards) or ["GPU-00ab"])) as monitor:
-        assert monitor.summarize([(0, 1)], ours=set(), launches=1) == Telemetry(lost=True)
+        assert monitor.summarize([(0, 1)], ours=set(), ranks=1) == Telemetry(lost=True)
+
+
+@pytest.mark.parametrize(("on_second", "others"), [([901], 0), ([900, 901], 0), ([901, 77], 1)])
+def test_in_a_container_our_ranks_are_told_by_their_number(gpus, monkeypatch, on_second, others):
+    """The ids are the host's. Rank 0 may have a context on the second card too."""
+    uuids = gpus(["2xt4"])
+    readings = {
+        uuid: [Reading(device=uuid, at=at, pids=pids) for at in range(3)]
+        for uuid, pids in zip(uuids, [[900], on_second], strict=True)
+    }
+    with closing(Monitor(drivers()["cuda"], uuids)) as monitor:
+        monkeypatch.setattr(monitor, "readings", lambda _: readings)
+        seen = monitor.summarize([(0.5, 1.5)], ours={1, 2}, ranks=2)
+    assert bool(seen.other_processes) == bool(others)
 
 
 def test_only_the_timed_turns_count():
@@ -63,7 +77,7 @@ def test_only_the_timed_turns_count():
         )
         for second in range(9)
     ]
-    seen = summarize(readings, [(1.5, 2.5), (5.5, 7)], ours={1, 2}, launches=2)
+    seen = summarize(readings, [(1.5, 2.5), (5.5, 7)], ours={1, 2}, ranks=2)
     assert seen == Telemetry(
         clock_mhz=1000, lowest_clock_mhz=1000, energy_joules=250, ecc_errors=0, other_processes=0
     )
@@ -76,7 +90,7 @@ def test_only_the_timed_turns_count():
         ({"telemetry": {"ecc_errors": 1}}, "ECC errors"),
         ({"telemetry": {"other_processes": 1}}, "another process"),
         ({"compilations": 1}, "a compilation"),
-        ({"fallbacks": ["aten::unique"]}, "a fall-back to the CPU (aten::unique)"),
+        ({"varying_fallbacks": ["aten::unique"]}, "a fall-back to the CPU in only some steps"),
     ],
 )
 def test_a_disturbed_launch_is_flagged_and_never_saved(measured, tmp_path, fault, words):

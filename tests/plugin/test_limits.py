@@ -59,3 +59,11 @@ def test_the_command_line_adds_to_the_ini_files_rules(pytester, name, text):
     options = read_options(pytester.parseconfig("--hw-threshold=b=9%", "--hw-limit=b<=2"))
     assert dict(options.thresholds) == {None: 0.07, "a": 0.01, "b": 0.09}
     assert list(map(str, options.limits)) == ["a>=1", "b<=2"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("table", ["tool.pytest", "tool.pytest.ini_options"])
+@pytest.mark.parametrize("value", ["'7%'", "['7%']"])
+def test_a_threshold_is_one_value_or_a_list_in_either_table(pytester, table, value):
+    pytester.makepyprojecttoml(f"[{table}]\nhw_threshold = {value}")
+    assert read_options(pytester.parseconfig()).thresholds == ((None, 0.07),)

@@ -73,7 +73,7 @@ def test_a_recompile_or_a_fall_back_never_becomes_a_baseline(project):
         each_step="""
             if case.variant == "shapes":
                 value = value + 0 * torch.ones(step, device=value.device).cumsum(0)[-1]
-            else:
+            elif step % 3 == 0:
                 value = value + 0 * torch.unique(batch["y"]).sum()
         """,
         after="""
@@ -85,7 +85,7 @@ def test_a_recompile_or_a_fall_back_never_becomes_a_baseline(project):
     project.run("--save-baseline", "--hw-launches=3", "--hw-steps=3").assert_outcomes(failed=2)
     shapes, unique = (case["error"] for case in project.cases)
     assert "a compilation among the timed steps" in shapes
-    assert "a fall-back to the CPU (aten::_unique2)" in unique
+    assert "a fall-back to the CPU in only some steps (aten::_unique2)" in unique
     assert not (project.path / "baselines").exists()
 
 

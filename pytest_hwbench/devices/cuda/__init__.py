@@ -17,6 +17,7 @@ _ANY = Device(
         cards=CARDS,
         family_of=family_of,
         loaded_file="/proc/driver/nvidia",
+        conditions=f"{__name__}.conditions",
         torch_check=f"{__name__}.backend:torch_problems",
     ),
     pins_memory=True,

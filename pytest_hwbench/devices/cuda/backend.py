@@ -20,6 +20,8 @@ from pytest_hwbench.worker.protocol import SIMULATED_GPUS, Job
 
 _SHORT_QUEUE_SECONDS = 2e-4
 _QUEUE_SAMPLE_SECONDS = 1e-3
+_CONTEXT_BYTES = 2**29
+"""An assumption, and as much again for NCCL's buffers."""
 
 
 class CudaBackend(Backend):
@@ -156,6 +158,10 @@ class CudaBackend(Backend):
 
     def device_memory_bytes(self) -> int:
         return torch.cuda.memory_allocated()
+
+    def held_bytes(self) -> int:
+        contexts = 2 if torch.distributed.is_initialized() else 1
+        return torch.cuda.max_memory_reserved() + contexts * _CONTEXT_BYTES
 
     def follow_allocations(self) -> None:
         # Not at once, since a script may make settings before CUDA starts.

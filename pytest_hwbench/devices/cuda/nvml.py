@@ -58,11 +58,11 @@ def _card(index: int) -> dict[str, Any]:
 
 def _usable_part(gpu: dict[str, Any]) -> dict[str, Any]:
     """CUDA can't use a card that is in MIG mode, but only its slices."""
-    handle = _ask("GetHandleByUUID", gpu["id"]) if gpu["id"].startswith("GPU-") else None
-    if handle is None or not (_ask("GetMigMode", handle) or [False])[0]:
+    handle = ask("GetHandleByUUID", gpu["id"]) if gpu["id"].startswith("GPU-") else None
+    if handle is None or not (ask("GetMigMode", handle) or [False])[0]:
         return gpu
-    for index in range(_ask("GetMaxMigDeviceCount", handle) or 0):
-        if part := _ask("GetMigDeviceHandleByIndex", handle, index):
+    for index in range(ask("GetMaxMigDeviceCount", handle) or 0):
+        if part := ask("GetMigDeviceHandleByIndex", handle, index):
             return _describe(part)
     return {"id": "", "error": f"{gpu['name']} is in MIG mode, and has no slice"}
 
@@ -81,7 +81,7 @@ def _select(setting: str, cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _find(entry: str, cards: list[dict[str, Any]]) -> dict[str, Any] | None:
     if entry.startswith("MIG-"):
-        handle = _ask("GetHandleByUUID", entry)
+        handle = ask("GetHandleByUUID", entry)
         return _describe(handle) if handle else None
     if entry.startswith("GPU-"):
         matches = [card for card in cards if card["id"].startswith(entry)]
@@ -97,14 +97,14 @@ def _find(entry: str, cards: list[dict[str, Any]]) -> dict[str, Any] | None:
     return cards[int(entry)]
 
 
-def _whole_card(handle: Any) -> Any:
+def whole_card(handle: Any) -> Any:
     """A MIG slice has no capability, neighbours or sensors of its own."""
-    return _ask("GetDeviceHandleFromMigDeviceHandle", handle) or handle
+    return ask("GetDeviceHandleFromMigDeviceHandle", handle) or handle
 
 
 def _describe(handle: Any) -> dict[str, Any]:
-    card = _whole_card(handle)
-    words = _ask("GetCpuAffinity", card, (os.cpu_count() or 1) // 64 + 1) or []
+    card = whole_card(handle)
+    words = ask("GetCpuAffinity", card, (os.cpu_count() or 1) // 64 + 1) or []
     near = [64 * n + bit for n, word in enumerate(words) for bit in range(64) if word >> bit & 1]
     return {
         "id": pynvml.nvmlDeviceGetUUID(handle),
@@ -119,23 +119,23 @@ def _describe(handle: Any) -> dict[str, Any]:
 
 def read(uuid: str) -> Reading:
     device = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    handle = _whole_card(device)
+    handle = whole_card(device)
     # Older drivers have only the second of each pair of calls.
-    processes = _ask("GetComputeRunningProcesses", device)
+    processes = ask("GetComputeRunningProcesses", device)
     if processes is None:
-        processes = _ask("GetComputeRunningProcesses_v2", device)
-    reasons = _ask("GetCurrentClocksEventReasons", handle) or _ask(
+        processes = ask("GetComputeRunningProcesses_v2", device)
+    reasons = ask("GetCurrentClocksEventReasons", handle) or ask(
         "GetCurrentClocksThrottleReasons", handle
     )
-    celsius = _ask("GetTemperatureV", handle, _GPU_SENSOR) or _ask(
+    celsius = ask("GetTemperatureV", handle, _GPU_SENSOR) or ask(
         "GetTemperature", handle, _GPU_SENSOR
     )
-    milliwatts = _ask("GetPowerUsage", handle)
-    millijoules = _ask("GetTotalEnergyConsumption", handle)
-    errors = [_ask("GetTotalEccErrors", handle, kind, _SINCE_DRIVER_LOADED) for kind in (0, 1)]
+    milliwatts = ask("GetPowerUsage", handle)
+    millijoules = ask("GetTotalEnergyConsumption", handle)
+    errors = [ask("GetTotalEccErrors", handle, kind, _SINCE_DRIVER_LOADED) for kind in (0, 1)]
     return Reading(
         device=uuid,
-        clock_mhz=_ask("GetClockInfo", handle, _SM_CLOCK),
+        clock_mhz=ask("GetClockInfo", handle, _SM_CLOCK),
         power_watts=milliwatts and milliwatts / 1000,
         energy_joules=millijoules and millijoules / 1000,
         celsius=celsius,
@@ -145,7 +145,7 @@ def read(uuid: str) -> Reading:
     )
 
 
-def _ask(call: str, *arguments: Any) -> Any:
+def ask(call: str, *arguments: Any) -> Any:
     """None if the card, the driver or the binding lacks a call."""
     try:
         return getattr(pynvml, f"nvmlDevice{call}")(*arguments)

@@ -77,8 +77,12 @@ class NeuronBackend(Backend):
     def peak_memory_bytes(self) -> int:
         return int(self._neuron.memory.max_memory_allocated())
 
+    def device_memory_bytes(self) -> int:
+        return int(self._neuron.memory.memory_allocated())
+
     def compilations(self) -> int:
-        return int(self._metrics.get_counter_value("CompilationCache.Misses") or 0)
+        """Those found on disk count too, since loading one also stalls a step."""
+        return int(self._metrics.get_counter_value("CompilationCache.InMemoryMisses") or 0)
 
     def take_fallbacks(self) -> list[str]:
         names = list(self._library.get_fallback_ops())

@@ -35,6 +35,12 @@ def set_variables(job: Job) -> None:
     os.environ.pop("NEURON_RT_NUM_CORES", None)
     os.environ.setdefault("NEURON_COMPILE_CACHE_URL", str(cache_folder() / "neuron"))
     os.environ.setdefault("TORCH_NEURONX_NEFF_CACHE_DIR", str(cache_folder() / "neff"))
+    os.environ.setdefault("TORCH_NEURONX_HLO_CACHE_DIR", str(cache_folder() / "hlo"))
+    # It holds the caches' locks, and must be local. The usual one is not a launch's to write in.
+    locks = Path(tempfile.gettempdir(), "neff-locks")
+    os.environ.setdefault("TORCH_NEURONX_NEFF_LOCAL_CACHE_DIR", str(locks))
+    # Forming the native flow's process group would move each rank off the cores that it was given.
+    os.environ.setdefault("NEURON_NUMA_PIN", "0")
     # The compiler's default differs by release, and would turn fp32 into bf16 unseen.
     add_default_flag("--auto-cast", "none")
     put_tools_on_path()

@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from pytest_hwbench.devices.neuron import HALF_SIZE
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.hardware.cores import parse_list, share_out
 from pytest_hwbench.hardware.readings import Reading
@@ -29,8 +30,8 @@ _MONITOR_CONFIG = {
 
 def visible_cores() -> list[dict[str, Any]]:
     chips = _chips()
-    with closing(_reports()) as reports:  # neuron-ls doesn't say which kind of chip it lists.
-        report: dict[str, Any] = next(reports, {})
+    with closing(reports()) as stream:  # neuron-ls doesn't say which kind of chip it lists.
+        report: dict[str, Any] = next(stream, {})
     kind = report.get("neuron_hardware_info", {}).get("neuron_device_type")
     if not kind:
         raise HwbenchError("neuron-monitor did not name the Neuron device")
@@ -50,7 +51,7 @@ def visible_cores() -> list[dict[str, Any]]:
     visible = [
         {
             "id": str(core),
-            "name": kind.capitalize(),
+            "name": kind.capitalize() + HALF_SIZE * _has_half_size_cores(kind, chip),
             "memory_bytes": chip["memory_size"] // chip["nc_count"],
             "host_cores": share,
             "driver": driver,
@@ -62,14 +63,23 @@ def visible_cores() -> list[dict[str, Any]]:
     return visible
 
 
-def readings(report: dict[str, Any], chips: dict[str, int]) -> Iterator[Reading]:
-    """`chips` has each core's chip. Neuron reports no clocks, power or throttling."""
+def _has_half_size_cores(kind: str, chip: dict[str, Any]) -> bool:
+    """From Trainium2 on, two physical cores make a logical one unless this setting is 1."""
+    return kind != "trainium" and chip.get("logical_neuroncore_config") == 1
+
+
+def ecc_errors(report: dict[str, Any], kind: str = "") -> dict[int, int]:
+    """By chip, in its memory and its SRAM together."""
     counters = report.get("system_data", {}).get("neuron_hw_counters") or {}
-    errors = {
-        chip["neuron_device_index"]: sum(count for name, count in chip.items() if "ecc" in name)
+    return {
+        chip["neuron_device_index"]: sum(n for x, n in chip.items() if "ecc" in x and kind in x)
         for chip in counters.get("neuron_devices") or []
     }
-    counted = set()
+
+
+def readings(report: dict[str, Any], chips: dict[str, int]) -> Iterator[Reading]:
+    """`chips` has each core's chip. Neuron reports no clocks, power or throttling."""
+    errors, counted = ecc_errors(report), set()
     for core, chip in chips.items():
         pids = [
             runtime["pid"]
@@ -105,7 +115,7 @@ def _chips() -> Any:
     return json.loads(done.stdout)
 
 
-def _reports() -> Generator[dict[str, Any], None, None]:
+def reports() -> Generator[dict[str, Any], None, None]:
     # An unnamed file, so that nothing is left however this process ends.
     with tempfile.TemporaryFile("w") as config:
         json.dump(_MONITOR_CONFIG, config)
@@ -122,16 +132,22 @@ def _reports() -> Generator[dict[str, Any], None, None]:
                 monitor.kill()
 
 
-def main(cores: list[str]) -> None:
+def chips_by_core() -> dict[str, int]:
+    return {str(x): chip["neuron_device"] for chip in _chips() for x in chip["neuroncore_ids"]}
+
+
+def prepare() -> None:
     die_with_parent()
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), _TOOLS])
+
+
+def main(cores: list[str]) -> None:
+    prepare()
     if not cores:
         print(json.dumps(visible_cores()))
         return
-    chips = {
-        str(core): chip["neuron_device"] for chip in _chips() for core in chip["neuroncore_ids"]
-    }
-    for report in _reports():
+    chips = chips_by_core()
+    for report in reports():
         for reading in readings(report, {core: chips[core] for core in cores}):
             reading.print()
 

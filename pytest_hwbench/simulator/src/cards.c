@@ -26,11 +26,14 @@ static pthread_once_t loaded = PTHREAD_ONCE_INIT;
 
 static bool read_card(FILE *file, Card *c)
 {
-    return fscanf(file, "%63s %d %d %d %zu %zu %d %lf %lf %lf %lf %lf %u %d %d %ld %d %d %95[^\n]",
+    return fscanf(file,
+                  "%63s %d %d %d %zu %zu %d %lf %lf %lf %lf %lf %u %d %d %ld %d %d %d %d %d %d "
+                  "%95[^\n]",
                   c->uuid, &c->parent, &c->major, &c->minor, &c->memory_bytes, &c->taken_bytes,
                   &c->other_pid, &c->fp32_flops, &c->tf32_flops, &c->half_flops,
                   &c->bytes_per_second, &c->slowdown, &c->throttle_reasons, &c->exclusive,
-                  &c->corrupts, &c->lost_after, &c->first_core, &c->last_core, c->name) == 19;
+                  &c->corrupts, &c->lost_after, &c->first_core, &c->last_core, &c->nvlinks,
+                  &c->nvlink_down, &c->ecc_errors, &c->pcie_lanes, c->name) == 23;
 }
 
 static void load(void)
@@ -90,6 +93,11 @@ bool counting(void)
 double clock_hertz(const Card *card)
 {
     return card->throttle_reasons ? BOOST_HERTZ / card->slowdown : BOOST_HERTZ;
+}
+
+double host_link_bytes_per_second(const Card *card)
+{
+    return 12e9 * (card ? card->pcie_lanes : PCIE_LANES) / PCIE_LANES;
 }
 
 const Card *first_slice(const Card *card)

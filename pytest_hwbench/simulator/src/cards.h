@@ -8,6 +8,7 @@
 #define MAX_CARDS 128
 #define MAX_CONTEXTS 64 /* Processes that can use one card at once. */
 #define BOOST_HERTZ 1.4e9
+#define PCIE_LANES 16
 
 /* A GPU, or a MIG slice of one. The columns are written by gpus.py. */
 typedef struct {
@@ -24,6 +25,7 @@ typedef struct {
     int exclusive, corrupts;
     long lost_after; /* The launches after which it falls off the bus, or -1. */
     int first_core, last_core;
+    int nvlinks, nvlink_down, ecc_errors, pcie_lanes;
 } Card;
 
 /* Returns the cards, slices last. There are none if HWBENCH_SIMULATED_GPUS is not set. */
@@ -33,6 +35,7 @@ int cuda_driver_version(void);
 /* Whether work is being counted: memory has no limit, work takes no time, and rank 0 is alone. */
 bool counting(void);
 double clock_hertz(const Card *card);
+double host_link_bytes_per_second(const Card *card);
 const Card *first_slice(const Card *card);
 
 bool is_lost(const Card *card);

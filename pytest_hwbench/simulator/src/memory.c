@@ -9,7 +9,6 @@
 
 #include "simulator.h"
 
-#define HOST_LINK_BYTES_PER_SECOND 12e9
 #define PAGE_BYTES (2UL << 20)
 #define KEPT_COPIES 262139 /* A prime. A copy takes the place of an earlier one with its hash. */
 
@@ -233,7 +232,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
     }
     if (to_device) {
         keep_bytes(target, source, size);
-        return enqueue(stream, "Memcpy HtoD", size / HOST_LINK_BYTES_PER_SECOND);
+        return enqueue(stream, "Memcpy HtoD", size / host_link_bytes_per_second(card_of(stream)));
     }
     if (!from_device)
         memmove(target, source, size);
@@ -242,7 +241,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
         memset(target, 0, size);
         *(char *)target = card && card->corrupts;
     }
-    TRY(enqueue(stream, "Memcpy DtoH", size / HOST_LINK_BYTES_PER_SECOND));
+    TRY(enqueue(stream, "Memcpy DtoH", size / host_link_bytes_per_second(card_of(stream))));
     /* A copy to memory that is not pinned returns only when it is done. */
     return type_of(target) == cudaMemoryTypeHost ? cudaSuccess : drain(stream);
 }

@@ -41,7 +41,9 @@ static size_t size_of(ncclDataType_t type)
 /* `bytes` are the whole array's. In a ring, each rank sends all of it but its own share. */
 static ncclResult_t exchange(const char *name, double bytes, ncclComm_t comm, cudaStream_t stream)
 {
-    double seconds = bytes * (comm->size - 1) / comm->size / LINK_BYTES_PER_SECOND;
+    const Card *card = card_of(stream);
+    double rate = card && card->nvlink_down ? host_link_bytes_per_second(card) : LINK_BYTES_PER_SECOND;
+    double seconds = bytes * (comm->size - 1) / comm->size / rate;
     return enqueue(stream, name, seconds) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
 

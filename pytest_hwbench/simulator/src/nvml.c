@@ -9,6 +9,7 @@
 #include "cards.h"
 
 #define BUSY_MILLIWATTS 250000
+#define UNCORRECTED 1
 
 typedef enum {
     SUCCESS = 0,
@@ -210,7 +211,25 @@ Status nvmlDeviceGetCurrentClocksThrottleReasons(const Card *card, unsigned long
 
 Status nvmlDeviceGetTotalEccErrors(const Card *card, int kind, int span, unsigned long long *count)
 {
-    *count = 0;
+    *count = kind == UNCORRECTED ? card->ecc_errors : 0;
+    return sensor_of(card);
+}
+
+Status nvmlDeviceGetNvLinkState(const Card *card, unsigned link, unsigned *is_active)
+{
+    *is_active = !card->nvlink_down;
+    return link < (unsigned)card->nvlinks ? sensor_of(card) : NOT_SUPPORTED;
+}
+
+Status nvmlDeviceGetCurrPcieLinkWidth(const Card *card, unsigned *lanes)
+{
+    *lanes = card->pcie_lanes;
+    return sensor_of(card);
+}
+
+Status nvmlDeviceGetMaxPcieLinkWidth(const Card *card, unsigned *lanes)
+{
+    *lanes = PCIE_LANES;
     return sensor_of(card);
 }
 

@@ -36,6 +36,7 @@ from pytest_hwbench.worker.counting.counter import WorkCounter
 from pytest_hwbench.worker.private.imports import when_imported
 from pytest_hwbench.worker.protocol import SOCKET, STACK_SIGNAL, Channel, Facts, Job, Started
 from pytest_hwbench.worker.stack import describe_switches
+from pytest_hwbench.worker.watchdog import outlast_pauses
 
 # The second step shows what every step is like: the first may fetch batches ahead.
 _SET_UP_STEPS = 2
@@ -48,6 +49,8 @@ _SAVERS = {
 
 def watch(job: Job) -> None:
     start_recording()
+    if job.case.traits.has_watchdog:
+        outlast_pauses()
     watcher = _Watcher(job)
     register_optimizer_step_pre_hook(watcher.before_step)
     register_optimizer_step_post_hook(watcher.after_step)
