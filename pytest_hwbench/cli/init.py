@@ -1,28 +1,42 @@
-"""Write a starter benchmark, and a GitHub workflow that gates on it."""
+"""Write a starter benchmark, and a pipeline for GitHub or GitLab that gates on it."""
 
 import argparse
 import json
 import os
-import re
+import shutil
+from contextlib import chdir
 from importlib import metadata
-from importlib.resources import files
 from pathlib import Path
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pytest_hwbench.cli.typed_command import TypedCommand
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.files import write_text
+from pytest_hwbench.redaction import redact_command
 from pytest_hwbench.registry.devices import DEVICES
 
-_TIMING_JOB = "\n  # This times the cases"
+_PIPELINES = {
+    "github": [".github/workflows/hwbench.yml"],
+    "gitlab": ["benchmarks/hwbench.gitlab-ci.yml", ".gitlab-ci.yml"],
+}
+_IF_KEPT = {
+    "conftest.py": "If benchmarks can't import your project, set `pythonpath = .` for pytest.",
+    ".gitlab-ci.yml": "Add `local: benchmarks/hwbench.gitlab-ci.yml` to its `include` list.",
+}
 _NEXT_STEPS = """
-Next, in the project's root:
+Next, add what your project needs to benchmarks/requirements.txt. Then, in the project's root:
   pytest benchmarks                    measure
   pytest benchmarks --hw-count         count the work, with no GPU
   pytest benchmarks --save-baseline    record what the nights are compared with, on the runner
-Commit these files. Pull requests then have their work counted on GitHub's own runners."""
-_RUNNERS = "To time them too, commit baselines/ and give a self-hosted runner each label: {}."
+Commit these files. Pull requests then have their work counted on hosted runners."""
+_RUNNERS = "To time them too, commit baselines/ and give a runner of your own each label: {}."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "For any command: `hwbench init --script -- torchrun --nproc-per-node 2 train.py`."
+    )
     parser.add_argument(
         "folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="the project's root"
     )
@@ -33,8 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what to benchmark on; can repeat (default: cpu)",
     )
     parser.add_argument(
-        "--script", type=Path, metavar="TRAIN.py", help="benchmark this script, not a small model"
+        "--script",
+        nargs="?",
+        const="",
+        metavar="TRAIN.py",
+        help="benchmark this script, or the command after --, and not a small model",
     )
+    parser.add_argument("--ci", choices=list(_PIPELINES), default="github")
     parser.add_argument(
         "--count-only", action="store_true", help="leave out the job that needs your own runners"
     )
@@ -43,52 +62,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    end = words.index("--") if "--" in words else len(words)
+    arguments = parser.parse_args(words[:end])
+    arguments.command = [*filter(None, [arguments.script]), *words[end + 1 :]]
+    if arguments.script == "" and not arguments.command:
+        parser.error("--script needs a script, or a command after --")
+    return arguments
+
+
 def run(arguments: argparse.Namespace) -> int:
     devices = list(dict.fromkeys(arguments.device or ["cpu"]))
-    requirement = _requirement("workloads" if arguments.workloads else "torch")
-    script = arguments.script
-    if script and not (arguments.folder / script).is_file():
-        raise HwbenchError(f"--script: there is no {script} in {arguments.folder.absolute()}")
     countable = any(DEVICES[x].can_be_simulated or DEVICES[x].computes_in_caller for x in devices)
     if arguments.count_only and not countable:
         raise HwbenchError(f"--count-only: the work of {', '.join(devices)} can't be counted")
+    requirement = _requirement("workloads" if arguments.workloads else "torch")
+    templates = Environment(
+        loader=PackageLoader(__package__, "starter"),
+        undefined=StrictUndefined,
+        keep_trailing_newline=True,
+        variable_start_string="@{",  # A workflow has braces of its own.
+        variable_end_string="}",
+        line_statement_prefix="@%",
+    )
+    templates.globals.update(
+        devices=json.dumps(devices),
+        script=arguments.command and _script_call(arguments.command, arguments.folder),
+        requirement=requirement,
+        counts=countable,
+        times=not arguments.count_only,
+    )
+
     needs_older_cuda = "v100" in devices and not arguments.count_only
-    names = [
-        "benchmarks/conftest.py",
-        "benchmarks/test_training.py",
-        *(["benchmarks/test_workloads.py"] if arguments.workloads else []),
-        "benchmarks/requirements.txt",
-        *(["benchmarks/requirements-v100.txt"] if needs_older_cuda else []),
-        ".github/workflows/hwbench.yml",
-    ]
-    for path in (arguments.folder / name for name in names):
+    names = ["conftest.py", "test_training.py", "requirements.txt", "ci.sh"]
+    names += ["test_workloads.py"] * arguments.workloads
+    names += ["requirements-v100.txt"] * needs_older_cuda
+    for name in [*(f"benchmarks/{name}" for name in names), *_PIPELINES[arguments.ci]]:
+        path = arguments.folder / name
         if os.path.lexists(path):
-            print(f"kept {path}, which was already there")
-            if path.name == "conftest.py":
-                print("  If benchmarks can't import your project, set `pythonpath = .` for pytest.")
+            print(f"kept {path}, which was already there. {_IF_KEPT.get(path.name, '')}".strip())
             continue
-        name = "test_script.py" if script and path.name == "test_training.py" else path.name
-        text = files(__package__).joinpath("starter", f"{name}.template").read_text("utf-8")
-        if arguments.count_only and path.suffix == ".yml":
-            text = re.sub(
-                r"  schedule:.*?dispatch:\n", "", text.partition(_TIMING_JOB)[0], flags=re.S
-            )
-        elif not countable:
-            text = re.sub(r"  # This needs no GPU.*?\n\n", "", text, count=1, flags=re.S)
-        text = text.replace("@{devices}", json.dumps(devices))
-        text = text.replace("@{script}", json.dumps(str(script), ensure_ascii=False))
-        write_text(path, text.replace("@{requirement}", requirement))
+        is_script = arguments.command and path.name == "test_training.py"
+        template = "test_script.py" if is_script else path.name.removeprefix(".")
+        write_text(path, templates.get_template(f"{template}.template").render())
         print(f"wrote {path}")
+
     print(_NEXT_STEPS)
     if not arguments.count_only:
         print(_RUNNERS.format(", ".join(devices)))
     if needs_older_cuda:
-        print(
-            "On a V100, install benchmarks/requirements-v100.txt: PyPI's torch lacks its kernels."
-        )
+        print("On a V100, install benchmarks/requirements-v100.txt: PyPI's torch can't use it.")
     if "file:" in requirement:
         print("benchmarks/requirements.txt names a path of this machine: the runner needs it too.")
     return 0
+
+
+def _script_call(words: list[str], root: Path) -> str:
+    """The arguments of `hwbench.script` that run a command, as Python."""
+    if redact_command(words) != words:
+        raise HwbenchError("the command holds a secret, which would be committed: use a variable")
+    if not root.is_dir():
+        raise HwbenchError(f"{root} is not a folder")
+    with chdir(root):
+        command = TypedCommand.of(words)
+        if not (command.is_bare or shutil.which(words[0]) or Path(words[0]).is_file()):
+            raise HwbenchError(f"there is no {words[0]} in {Path.cwd()} or on the PATH")
+        module = []
+        if words[0] == "-m" and command.file:
+            module = [f"module={json.dumps(words[1], ensure_ascii=False)}"]
+            words = [os.path.relpath(command.file), *words[2:]]
+        elif words[0] == "-m":
+            words = ["python", *words]
+    return ", ".join([*(json.dumps(word, ensure_ascii=False) for word in words), *module])
 
 
 def _requirement(extra: str) -> str:

@@ -58,8 +58,10 @@ def _suspect(part: Judged, verbose: bool) -> str:
 
 
 def _brief(check: CheckResult) -> str:
-    share = f" ({check.share_of_peak:.0%})" if check.share_of_peak else ""
-    return quantity(check.unit, check.value) + share
+    """A speed above the catalogue's peak says only that the peak does not apply to it."""
+    share = check.share_of_peak
+    of_peak = f" ({share:.0%} of peak)" if share and share <= 1 else ""
+    return quantity(check.unit, check.value) + of_peak
 
 
 def _table(parts: Sequence[Judged], whole: bool) -> str:

@@ -70,6 +70,10 @@ class NightlyResult:
     metrics: dict[str, NightlyMetric] = field(default_factory=dict)
     """The gated ones that don't simply follow throughput."""
     gated: Gated | None = None
+    has_regressed: bool = False
+    """In any metric, and against anything."""
+    command: tuple[str, ...] = ()
+    """That of `hwbench run`, for a case that is in no test file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +162,8 @@ class _Case(Struct):
 
     id: str
     outcome: Outcome
+    verdict: str | None = None
+    command: tuple[str, ...] | None = None
     simulated: bool = False
     samples_per_second: _Positive | None = None
     peak_memory_bytes: int | None = None
@@ -233,6 +239,8 @@ def _night(case: _Case, measurement: _Measurement) -> NightlyResult:
         host_share=median(shares) if shares else None,
         metrics=_gated(case),
         gated=_against_baseline(case),
+        has_regressed=case.verdict == "regressed",
+        command=case.command if case.command and case.command[0] == "hwbench" else (),
     )
 
 

@@ -73,7 +73,7 @@ def _buildup(trend: Trend) -> Finding:
 
 def state(trend: Trend) -> str:
     alarms = [f"still {-trend.slowdown:.1%} slower"] if trend.slowdown else []
-    if trend.buildup and not trend.slowdown:
+    if trend.nights[-1].has_regressed and not trend.slowdown:
         alarms.append("regressed last night")
     alarms += [f"{name} still worse" for name in trend.worse_metrics]
     if trend.gap:
@@ -106,15 +106,17 @@ def trend_commands(trend: Trend) -> list[tuple[str, str]]:
         flags = ["--metric", trend.worse_metrics[0]]
     if trend.worse_metrics and not since:
         since = trend.others[trend.worse_metrics[0]].since
-    good = _commit(since or trend.nights[0]) or "GOOD"
+    good, bad = _commit(since or trend.nights[0]), _commit(trend.nights[-1])
     if trend.buildup and not since:
-        good = (trend.buildup[0].since or good).removesuffix("+")
-    bad = _commit(trend.nights[-1]) or "BAD"
-    options = options_for(key)
+        good = (trend.buildup[0].since or good or "").removesuffix("+")
+    words = trend.nights[-1].command or ["pytest", key.id, *options_for(key)]
+    found = [("Accept", shlex.join([*words[:2], "--save-baseline", *words[2:]]))]
+    if not (good and bad) or good == bad:  # No commit is to blame.
+        return [("Reproduce", shlex.join([*words[:2], "--compare-baseline", *words[2:]])), *found]
     return [
-        ("Reproduce", shlex.join(["pytest", key.id, f"--compare-ref={good}", *options])),
-        ("Bisect", _bisect_command(key, good, bad, flags)),
-        ("Accept", shlex.join(["pytest", key.id, "--save-baseline", *options])),
+        ("Reproduce", shlex.join([*words[:2], f"--compare-ref={good}", *words[2:]])),
+        ("Bisect", _bisect_command(trend, good, bad, flags)),
+        *found,
     ]
 
 
@@ -316,14 +318,13 @@ def _bisection(trend: Trend, shift: ChangePoint, *flags: str) -> Iterator[str]:
     good, bad = _commit(shift.before), _commit(shift.after)
     suspect = shift.kind == "step" and shift.cause == "code" and shift.own_change < 0
     if suspect and good and bad and good != bad:
-        yield f"to find it: {_bisect_command(trend.key, good, bad, flags)}"
+        yield f"to find it: {_bisect_command(trend, good, bad, flags)}"
 
 
-def _bisect_command(key: Key, good: str, bad: str, flags: Sequence[str]) -> str:
-    command = ["hwbench", "bisect", good, bad, "-k", key.id, *flags]
-    options = options_for(key)
-    if options:
-        command += ["--", *options]
+def _bisect_command(trend: Trend, good: str, bad: str, flags: Sequence[str]) -> str:
+    command = ["hwbench", "bisect", good, bad, "-k", trend.key.id, *flags]
+    if rest := trend.nights[-1].command or options_for(trend.key):
+        command += ["--", *rest]
     return shlex.join(command)
 
 

@@ -96,13 +96,13 @@ def for_failure(case: CaseResult, record_command: str) -> list[tuple[str, str]]:
     """Each command that a reader may want next, with its label."""
     found = [("Reproduce", reproduce(case))]
     if case.error or case.comparison is None:
-        search = f"git bisect start HEAD GOOD && git bisect run {alone(case)}"
-        return [*found, ("Bisect", search)]
+        return found
     if has_other_arguments(case):  # No commit is to blame.
         return [*found, ("Accept", record_command)]
     # Only a command that can show something is offered: a commit is never bisected with itself.
     good, bad = _good_commit(case), case.observation and case.observation.commit
-    if good and bad == f"{good}+":
+    source = case.comparison.source
+    if good and bad == f"{good}+" and (source is None or source.ref):
         found.append(("See the change", shlex.join(["git", "diff", good])))  # It is uncommitted.
     elif command := bisect(case):
         found.append(("Bisect", command))

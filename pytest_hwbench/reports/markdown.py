@@ -152,8 +152,13 @@ def _table(cases: Sequence[CaseResult]) -> _Section:
     return _Section(f"### Cases\n\n{summary}\n\n{head}", lines, "case", "</details>")
 
 
+def _change(case: CaseResult) -> str | None:
+    text = overview.change_cell(case)
+    return _code(text) if text and overview.failing_change(case) else text  # It holds a name.
+
+
 _FIGURES: dict[str, Callable[[CaseResult], str | None]] = {
-    "Change": lambda case: signed_change(case.change) if case.change else None,
+    "Change": _change,
     "Net of machine": lambda c: signed_change(c.adjusted_change) if c.adjusted_change else None,
     "Samples/s": lambda c: number(c.samples_per_second) if c.samples_per_second else None,
     "Tokens/s": lambda c: number(c.tokens_per_second) if c.tokens_per_second else None,

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pytest_hwbench.records.counts import ANY_HOST
+from pytest_hwbench.records.judgement import Change
 from pytest_hwbench.records.measurement import Hardware, Key
 from pytest_hwbench.records.results import CaseResult, MetricResult, Results
 from pytest_hwbench.reports.explanation import explain
-from pytest_hwbench.reports.wording import brief_change, plural
+from pytest_hwbench.reports.wording import brief_change, plural, signed, signed_change
 from pytest_hwbench.units import quantity
 from pytest_hwbench.verdict.runs import commits
 
@@ -49,6 +50,22 @@ def _harm(case: CaseResult) -> float:
         if metric.verdict == "regressed" and metric.kind != "rate"
     ]
     return max([-case.change.estimate if case.change else 0.0, *others])
+
+
+def failing_change(case: CaseResult) -> tuple[str, Change] | None:
+    """The metric that regressed most, and its change, if throughput did not regress."""
+    worse = {name: x for name, x in case.metrics.items() if x.verdict == "regressed"}
+    if any(metric.kind == "rate" for metric in worse.values()):
+        return None
+    changes = [(name, metric.change) for name, metric in worse.items() if metric.change]
+    return max(changes, key=lambda each: abs(each[1].estimate), default=None)
+
+
+def change_cell(case: CaseResult) -> str | None:
+    """What a table's column of changes says of a case."""
+    if failing := failing_change(case):
+        return f"{failing[0]} {signed(failing[1].estimate)}"
+    return signed_change(case.change) if case.change else None
 
 
 def status(results: Results) -> str:

@@ -19,31 +19,31 @@ def predicted(case: CaseResult) -> Iterator[tuple[str, str]]:
     seconds, before = prediction.step_seconds, prediction.reference_seconds
     reference = case.comparison.reference_count if case.comparison else None
     if before and reference and case.verdict in ("regressed", "work-changed"):
-        text = f"the change should take a step from {_rough(before)} to {_rough(seconds)}"
+        text = f"the change should take a step from {rough(before)} to {rough(seconds)}"
         text += f" ({signed(seconds / before - 1)})"
         if count.samples and reference.samples and count.samples != reference.samples:
             per_sample = seconds / count.samples / (before / reference.samples) - 1
             text += f", which is {signed(per_sample)} for each sample"
         yield PREDICTED, text
-    text = f"a step takes about {_rough(seconds)} on {prediction.card} ({span(prediction)})"
+    text = f"a step takes about {rough(seconds)} on {prediction.card} ({span(prediction)})"
     if cost := prediction.cost_per_million_samples:
         text += f", or {dollars(cost)} for a million samples"
     if timed := prediction.timed_seconds:
-        text += f"; that is {signed(seconds / timed - 1)} off its timed baseline, {_rough(timed)}"
+        text += f"; that is {signed(seconds / timed - 1)} off its timed baseline, {rough(timed)}"
     if prediction.doubts:
         text += f"; the range is wider, since {', and '.join(prediction.doubts)}"
     yield PREDICTED, text
 
 
 def span(prediction: Prediction) -> str:
-    return f"{_rough(prediction.low)} to {_rough(prediction.high)}"
+    return f"{rough(prediction.low)} to {rough(prediction.high)}"
 
 
 def cost_rows(case: CaseResult) -> list[Row]:
     return [
         {
             "card": each.card,
-            "step": _rough(each.step_seconds),
+            "step": rough(each.step_seconds),
             "range": span(each),
             "a million samples": dollars(each.cost_per_million_samples or 0),
             "wider, since": next(iter(each.doubts), None),
@@ -52,5 +52,5 @@ def cost_rows(case: CaseResult) -> list[Row]:
     ]
 
 
-def _rough(seconds: float) -> str:
+def rough(seconds: float) -> str:
     return quantity("s", float(f"{seconds:.3g}"))

@@ -10,6 +10,7 @@ from pytest_hwbench.reports.one_run import one_run_report
 from pytest_hwbench.reports.overview import (
     EDIT_KINDS,
     accept_command,
+    change_cell,
     explanation,
     key_of,
     metric_rows,
@@ -178,7 +179,7 @@ def _row(case: CaseResult) -> Row:
         "bound by": f"{estimates[0].bound} (estimate)" if estimates else None,
         "first step": f"{first:.2f} s" if first else None,
         "launches": str(len(launches)) if launches else None,
-        "change": signed_change(case.change) if case.change else None,
+        "change": change_cell(case) if case.change else None,
         "net of machine": signed_change(case.adjusted_change) if case.adjusted_change else None,
         "verdict": verdict_label(case) if judged else None,
     }

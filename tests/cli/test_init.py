@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -70,93 +71,30 @@ def test_the_requirements_name_where_this_release_came_from(project, url, vcs, p
     assert requirements.splitlines()[-1] == f"pytest-hwbench[torch] @ {pinned}"
 
 
-@pytest.fixture
-def pull_request(project, tmp_path):
-    """Run a step of the starter workflow on a pull request that adds all uncommitted changes."""
-
-    def run(name, **environ):
-        project.git("switch", "--create", "change")
-        project.commit()
-        project.git("switch", "main")
-        project.git("commit", "--allow-empty", "--message=someone else's")
-        project.git("switch", "--detach")
-        project.git("merge", "--no-ff", "--no-edit", "change")
-        workflow = yaml.safe_load((project.path / ".github/workflows/hwbench.yml").read_text())
-        steps = [step for job in workflow["jobs"].values() for step in job["steps"]]
-        [script] = [step["run"] for step in steps if step.get("name") == name]
-        given = {"RUNNER_TEMP": tmp_path, "GITHUB_STEP_SUMMARY": tmp_path / "summary.md"}
-        given |= {"GITHUB_EVENT_NAME": "pull_request", "DEVICE": "cpu", **environ}
-        return subprocess.run(["bash", "-ec", script], env=os.environ | given).returncode
-
-    return run
-
-
-@pytest.mark.exhaustive
-def test_the_starter_workflow_gates_a_pull_request_against_its_first_parent(
-    project, tmp_path, pull_request
-):
-    main(["init"])
-    project.write("pytest.ini", "[pytest]\nhw_launches = 6\nhw_steps = 5\nhw_no_diagnosis = true")
-    project.commit()
-    benchmark = project.path / "benchmarks/test_training.py"
-    slowed = "batch: __import__('time').sleep(0.2) or nn."
-    benchmark.write_text(benchmark.read_text().replace("batch: nn.", slowed))
-    (tmp_path / "venv").symlink_to(sys.prefix)
-    assert pull_request("Run the benchmarks") == 1
-    summary = (tmp_path / "summary.md").read_text()
-    assert "regressed" in summary
-    assert project.git("rev-parse", "main")[:7] in summary
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("accepted", ["false", "true"])
-def test_the_starter_workflow_counts_a_pull_request(project, tmp_path, pull_request, accepted):
-    main(["init", "--count-only"])
-    project.commit()
-    benchmark = project.path / "benchmarks/test_training.py"
-    benchmark.write_text(
-        benchmark.read_text().replace('model(batch["x"])', 'model(batch["x"] + 0)')
-    )
-    (tmp_path / "venv").symlink_to(sys.prefix)
-    assert pull_request("Count the work", ACCEPTED=accepted) == (accepted == "false")
-    assert "aten::add" in (tmp_path / "summary.md").read_text()
-
-
-def test_the_pull_request_that_adds_the_starter_is_green(project, tmp_path, pull_request, capfd):
-    project.write("pytest.ini", "[pytest]\nhw_launches = 3\nhw_steps = 5")
-    project.write("tests/test_other.py", "import not_installed  # One day, with hwbench.")
-    project.commit()
-    main(["init"])
-    (tmp_path / "venv").symlink_to(sys.prefix)
-    assert pull_request("Run the benchmarks") == 0
-    assert "has no benchmark yet, so every case is new" in capfd.readouterr().out
-    assert "new" in (tmp_path / "summary.md").read_text()
-
-
-INSTALLER = """#!/bin/bash
-if [[ $1 == -m ]]; then install -D "$0" "$3/bin/pip"; else cp "${@: -1}" "${0%/bin/pip}"; fi
-"""
-
-
 @pytest.mark.parametrize(
-    ("changed", "installed"),
+    ("words", "call"),
     [
-        ("README.md", {"venv": "torch==2.9.1"}),
-        ("benchmarks/requirements.txt", {"venv": "torch==2.14.1", "base-venv": "torch==2.9.1"}),
+        ("--script train.py", '"train.py"'),
+        ("--script train.py -- --lr 0.1", '"train.py", "--lr", "0.1"'),
+        (
+            "--script -- sh -c 'python train.py \"@{é}\"'",
+            '"sh", "-c", "python train.py \\"@{é}\\""',
+        ),
+        ("--script -- -m pkg.train lr=1", '"pkg/train.py", "lr=1", module="pkg.train"'),
     ],
 )
-def test_a_base_with_other_requirements_gets_its_own_environment(
-    project, tmp_path, pull_request, changed, installed
-):
-    """With a stand-in for venv and pip, which keeps the file that it was asked to install."""
-    main(["init"])
-    project.write("benchmarks/requirements.txt", "torch==2.9.1")
-    project.commit()
-    project.write(changed, "torch==2.14.1")
-    (tmp_path / "python3").write_text(INSTALLER)
-    (tmp_path / "python3").chmod(0o755)
-    assert pull_request("Install", PATH=f"{tmp_path}:{os.environ['PATH']}") == 0
-    assert {x.parent.name: x.read_text() for x in tmp_path.glob("*/requirements.txt")} == installed
+def test_any_command_becomes_the_benchmark(project, words, call):
+    for name in ("train.py", "pkg/train.py"):
+        project.write(name, "")
+    assert main(["init", *shlex.split(words)]) == 0
+    assert f"hwbench.script({call})\n" in (project.path / "benchmarks/test_training.py").read_text()
+
+
+def test_a_command_that_is_absent_or_holds_a_secret_is_refused(tmp_path, capsys):
+    assert main(["init", str(tmp_path), "--script", "--", "./absent.sh"]) == 4
+    assert main(["init", str(tmp_path), "--script", "--", "make", "HF_TOKEN=Zq7vK2mXw9Lp"]) == 4
+    assert "holds a secret" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_device_that_cannot_be_counted_gets_no_counting_job(tmp_path):

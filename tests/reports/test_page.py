@@ -1,5 +1,6 @@
 """The page, in a real browser."""
 
+import itertools
 import shutil
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from report_data import HOSTILE, case, crashed, five_cases, many_cases, measurem
 from pytest_hwbench.history.archive import read_archive
 from pytest_hwbench.history.report import history_page
 from pytest_hwbench.history.trends import history
+from pytest_hwbench.records.counts import Prediction
 from pytest_hwbench.records.judgement import Culprit, Policy
 from pytest_hwbench.records.profile import Line
 from pytest_hwbench.records.results import Edit
@@ -152,7 +154,8 @@ def test_a_large_night_with_history(opened, tmp_path):
         assert len(filtered) == 50
         assert all("[trn1" in each for each in filtered + cards(tab).all_inner_texts())
         assert tab.is_visible("#history .none")
-        assert "V100" not in tab.inner_text("#hardware")
+        comparison = tab.locator("#hardware article:visible").first.inner_text()
+        assert (comparison.count("V100"), comparison.count("the reference")) == (1, 1)
 
         link = tab.locator("#changes tbody tr:visible a").nth(40)
         link.scroll_into_view_if_needed()
@@ -163,6 +166,7 @@ def test_a_large_night_with_history(opened, tmp_path):
         tab.go_back()
         tab.wait_for_function("top => Math.abs(scrollY - top) < 2", arg=top)
         assert (rows(tab), tab.url) == (filtered, address)
+        assert tab.evaluate("() => document.activeElement.textContent") == filtered[40]
 
         tab.goto(address.partition("#")[0] + "#words=creep")
         headline = "Still 13.5% slower than on 2026-01-11: over 29 nights, to 2026-02-09"
@@ -173,6 +177,49 @@ def test_a_large_night_with_history(opened, tmp_path):
         tab.click("#view a")
         tab.evaluate("() => dispatchEvent(new Event('beforeprint'))")
         assert (len(rows(tab)), cards(tab).count()) == (500, 101)
+
+
+def test_typing_finds_what_is_shown_and_moves_nothing(opened):
+    with opened(page([run(*five_cases(), *many_cases(40))])) as tab:
+        tab.fill("[name=words]", "t")
+        tab.evaluate("() => scrollTo(0, 1500)")
+        tab.keyboard.type("est_", delay=50)
+        assert tab.evaluate("() => scrollY") == 1500
+        tab.fill("[name=words]", "sigsegv")
+        assert rows(tab) == [crashed().id]
+        tab.fill("[name=words]", "trainium improved")
+        assert rows(tab) == ["test_models.py::test_gpt2[trn1-bf16-ws1]"]
+
+
+def test_a_command_is_copied_and_the_change_is_that_of_the_metric_that_failed(opened):
+    larger = measurement(launch={"peak_memory_bytes": 3 * 2**29})
+    comparison = judge.compare(measurement(), larger, Policy(), "paired-steps", "main")
+    with opened(page([run(judge.conclude(larger, comparison, Policy()))])) as tab:
+        assert tab.inner_text("[data-label=Change]").split() == ["+50.0%", "peak_memory_bytes"]
+        command = tab.locator(".commands code").first.inner_text()
+        tab.locator(".copy").first.click()
+        tab.focus("[name=words]")
+        tab.keyboard.press("Control+V")
+        assert tab.input_value("[name=words]") == command
+
+
+def test_the_labels_of_many_world_sizes_do_not_collide(opened):
+    cases = [case(rate=100 * size**0.9, world_size=size) for size in (1, 2, 4, 8, 16, 32, 64)]
+    with opened(page([run(*cases)])) as tab:
+        draw(tab, "scaling")
+        boxes = [label.bounding_box() for label in tab.locator("#scaling .textpoint").all()]
+        assert len(boxes) == 7
+        assert all(a["x"] + a["width"] <= b["x"] for a, b in itertools.pairwise(boxes))
+
+
+def test_a_prediction_has_its_range_and_the_other_cards(opened):
+    a100 = Prediction(card="A100", step_seconds=0.1, low=0.08, high=0.125)
+    v100 = Prediction(card="V100", step_seconds=0.3, low=0.15, high=0.6, doubts=["no fp16"])
+    counted = case().model_copy(update={"prediction": a100, "priced_cards": [v100, a100]})
+    with opened(page([run(counted)])) as tab:
+        first, second = tab.locator("#predictions tbody tr").all_inner_texts()
+        assert "80 ms to 125 ms" in first
+        assert "no fp16" in second
 
 
 def test_hostile_text_stays_text(opened, trends):
@@ -195,7 +242,7 @@ def test_hostile_text_stays_text(opened, trends):
         )
         assert tab.evaluate("() => window.hacked") is None
         tab.fill("[name=words]", "</script>")
-        assert len(rows(tab)) == 3
+        assert len(rows(tab)) == 4
 
 
 def test_a_page_of_history_alone_leads_with_what_is_still_slower(trends):

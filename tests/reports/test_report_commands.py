@@ -183,3 +183,15 @@ def test_historys_bisect_command_measures_the_same_series(command, tmp_path):
         made = case(rate=90 if night > 5 else 100, night=night, scale="full", data="hub")
         save(tmp_path / f"nights/{night}.json", run(made, night=night))
     assert "' -- --hw-scale=full --hw-data=hub\n" in command("history", "nights")[1]
+
+
+def test_history_shows_last_nights_failure_and_gives_a_commands_own_words(command, tmp_path):
+    words = ["hwbench", "run", "./train.sh", "--lr", "1"]
+    for night in range(12):
+        script = case(rate=90 if night > 5 else 100, night=night)
+        script = script.model_copy(update={"command": words})
+        other = case(-0.2 if night == 11 else 0, name="test_b", night=night)
+        save(tmp_path / f"nights/{night}.json", run(script, other, night=night))
+    out = command("history", "nights")[1]
+    assert "' -- hwbench run ./train.sh --lr 1\n" in out
+    assert "regressed last night" in out

@@ -17,6 +17,7 @@ from pytest_hwbench.reports import (
     machines,
     one_run,
     overview,
+    predictions,
     wording,
 )
 from pytest_hwbench.reports.page import charts
@@ -73,6 +74,7 @@ def page(results: Sequence[Results], history: Any = None, history_wording: Any =
         slow_machines=machines.reports(cases),
         is_about_the_machine=machines.is_about_the_machine,
         one_run=one_run,
+        predictions=predictions,
         overview=overview,
         charts=charts,
         commands=commands,

@@ -82,8 +82,9 @@ def scaling(series: Series) -> Figure:
     )
     return _figure(
         [_line("linear", _GREY, dash="dot", x=sizes, y=ideal), measured],
-        {"title": {"text": "world size (labels are efficiency)"}, "tickvals": sizes},
-        {"title": {"text": "samples/s"}, "rangemode": "tozero"},
+        # World sizes double, so on a linear axis the first few labels would collide.
+        {"title": {"text": "world size (labels are efficiency)"}, "tickvals": sizes, "type": "log"},
+        {"title": {"text": "samples/s"}, "type": "log", "tickformat": "~s", "dtick": "D2"},
     )
 
 

@@ -1,7 +1,7 @@
 "use strict";
 
 // The address holds the view, as in #words=gpt2&machine=..., #case=ID or #history. Each entry of
-// the browser's history also keeps how far the lists were opened and the page was scrolled.
+// the browser's history also keeps how far the lists were opened, the focus and the scroll.
 const FIELDS = ["words", "outcome", "zero", "machine"];
 const MOST_PRINTED_CHARTS = 40;
 const filters = document.getElementById("filters");
@@ -15,13 +15,34 @@ const lists = [...document.querySelectorAll("[data-page]")].map((element) => ({
   none: element.querySelector(".none"),
   items: [...element.querySelectorAll("[data-tags]")].map((item) => tagsOf(item, "tags")),
 }));
+const controls = [...document.querySelectorAll("a, input, select, button")];
 let view = new URLSearchParams();
+let texts;
+
+// All that the page says of one case, in any section.
+function textOf(id, machine) {
+  if (!texts) {
+    texts = new Map();
+    for (const { element, tags } of lists.flatMap((list) => list.items)) {
+      if (tags.length > 1) continue;
+      const key = String([tags[0][0], tags[0][2]]);
+      const nodes = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+      let text = texts.get(key) ?? "";
+      while (nodes.nextNode()) {
+        const { parentElement, data } = nodes.currentNode;
+        if (!parentElement.closest("script, svg, button")) text += ` ${data.toLowerCase()}`;
+      }
+      texts.set(key, text);
+    }
+  }
+  return `${id.toLowerCase()} ${texts.get(String([id, machine])) ?? ""}`;
+}
 
 function matches([id, zero, machine, outcome]) {
   const is = (name, value) => !view.get(name) || view.get(name) === String(value);
   const words = (view.get("words") ?? "").toLowerCase().split(/\s+/);
   return (
-    words.every((word) => id.toLowerCase().includes(word)) &&
+    words.every((word) => !word || textOf(id, machine).includes(word)) &&
     is("case", id) &&
     is("zero", zero) &&
     is("machine", machine) &&
@@ -54,7 +75,9 @@ function applyFilters() {
 }
 
 function remember() {
-  history.replaceState({ limits: lists.map((list) => list.limit), top: scrollY }, "");
+  const limits = lists.map((list) => list.limit);
+  const focus = controls.indexOf(document.activeElement);
+  history.replaceState({ limits, focus, top: scrollY }, "");
 }
 
 function showAddress() {
@@ -65,6 +88,7 @@ function showAddress() {
   applyFilters();
   const section = document.getElementById(view.get("at"));
   if (history.state) {
+    controls[history.state.focus]?.focus({ preventScroll: true });
     scrollTo(0, history.state.top);
   } else if (section) {
     section.scrollIntoView();
@@ -104,6 +128,14 @@ function followFilters(event) {
   if (!typedOn) remember();
   history[typedOn ? "replaceState" : "pushState"](null, "", `#${view}`);
   applyFilters();
+}
+
+function copyCommand({ target }) {
+  if (!target.matches(".copy")) return;
+  // navigator.clipboard is absent over plain HTTP, which is how many CI servers show a report.
+  getSelection().selectAllChildren(target.previousElementSibling);
+  target.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  setTimeout(() => (target.textContent = "Copy"), 2000);
 }
 
 function prepareToPrint() {
@@ -181,6 +213,7 @@ addEventListener("popstate", showAddress);
 addEventListener("scrollend", remember);
 addEventListener("beforeprint", prepareToPrint);
 document.addEventListener("click", followLink);
+document.addEventListener("click", copyCommand);
 filters.addEventListener("input", followFilters);
 filters.addEventListener("submit", (event) => event.preventDefault());
 showAddress();
