@@ -29,7 +29,7 @@ def main() -> int:
         count, seconds, peak_gib = _count(f"{test}[a100-bf16-ws1]")
         ratio = count["counts"]["totals"]["flops"] / count["formula_flops"]
         print(f"{name}: {ratio:.4f} of the formula's FLOPs, {seconds:.0f} s, {peak_gib:.1f} GiB")
-        met &= abs(ratio - 1) <= 0.03 and seconds < 60 and peak_gib < 6
+        met &= abs(ratio - 1) <= 0.03 and seconds < 20 and peak_gib < 2.5
     with ExitStack() as stack:
         for _ in os.sched_getaffinity(0):
             busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))

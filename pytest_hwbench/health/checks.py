@@ -59,7 +59,7 @@ def _link(case: Case) -> Checks:
 
     size, count = _MESSAGE_BYTES[case.scale][-1], case.local_world_size
     pairs = [[index, count + index] for index in range(count)]
-    groups = [distributed.new_group(pair) if count > 1 else None for pair in pairs]
+    groups: list[Any] = [distributed.new_group(pair) if count > 1 else None for pair in pairs]
 
     def reduce(index: int, whole: Any, _: Any) -> None:
         if case.rank in pairs[index]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from pytest_hwbench.hardware.catalogue import card_name, known_cards, price_of
 from pytest_hwbench.planning.step_time import (
@@ -40,7 +41,7 @@ def predict(
     launches: float,
     name: str,
     card: Card,
-    facts: Mapping[str, object] = {},
+    facts: Mapping[str, Any] = {},
 ) -> Prediction:
     """`facts` take the place of what was fitted, to check a fit that has left some of it out."""
     known = fitted() | dict(facts)

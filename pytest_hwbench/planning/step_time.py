@@ -161,7 +161,7 @@ class Model:
 
 
 def _blended(one: Column, other: Column) -> Column:
-    return (one**_BLEND + other**_BLEND) ** (1 / _BLEND)  # type: ignore[no-any-return]
+    return (one**_BLEND + other**_BLEND) ** (1 / _BLEND)
 
 
 def _is_tiled(kernel: Kernel) -> bool:

@@ -81,7 +81,7 @@ def read_options(config: pytest.Config) -> Options:
 def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(name)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         # In TOML's own table, pytest wants a list where a setting can repeat. One value will do.
         value = IniFile.at(config.inipath).values.get(name) if config.inipath else None
         if name == "hw_threshold" and isinstance(value, str):

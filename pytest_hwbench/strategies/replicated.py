@@ -11,14 +11,14 @@ from pytest_hwbench.strategies.base import Prepared, forward
 from pytest_hwbench.strategies.blocks import checkpoint_blocks
 from pytest_hwbench.strategies.sharded_optimizer import shard_optimizer
 from pytest_hwbench.strategies.update import Update, accumulating_step
-from pytest_hwbench.strategies.weights import MetaInitializer
+from pytest_hwbench.strategies.weights import MetaInitializer, moved
 from pytest_hwbench.worker.backend import Backend
 
 
 def prepare(training: Training, case: Case, backend: Backend) -> Prepared:
     device = backend.device
     MetaInitializer(training.model).fill(case.seed, device)
-    model = training.model.to(device).train()
+    model = moved(training.model, device).train()
     if case.layout.checkpointing:
         checkpoint_blocks(model)
     parameters = list(model.parameters())

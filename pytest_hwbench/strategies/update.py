@@ -1,5 +1,6 @@
 """The step that torch's own strategies share: accumulate, unscale, clip and update."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -69,7 +70,9 @@ def accumulating_step(
     def learn(batch: Any, count: int) -> torch.Tensor:
         loss = loss_of(batch) if count == 1 else loss_of(batch).float() / count
         update.backward(loss)
-        return loss.detach()
+        # The next replay of torch.compile's CUDA graphs overwrites their outputs.
+        has_graphs = "torch._inductor.cudagraph_trees" in sys.modules
+        return loss.detach().clone() if has_graphs else loss.detach()
 
     def step(batches: Sequence[Any]) -> Outcome:
         *early, last = batches

@@ -52,6 +52,21 @@ class MetaInitializer:
             module.to_empty(device="meta", recurse=False)
 
 
+def moved(model: nn.Module, device: torch.device) -> nn.Module:
+    """On Trainium, each use of a shared parameter may get its own copy, so tie them again."""
+    first_names: dict[int, str] = {}
+    owners = {
+        name: first_names.setdefault(id(parameter), name)
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+    }
+    model.to(device)
+    for name, owner in owners.items():
+        if name != owner:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, model.get_parameter(owner))
+    return model
+
+
 def copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
     """Data-parallel ranks are seeded differently, so the models that they built differ."""
     for _, tensor in _named_tensors(model):

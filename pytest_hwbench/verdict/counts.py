@@ -44,7 +44,8 @@ def judge_counts(reference: Count, candidate: Count, policy: Policy) -> Judgemen
     for name in (x for x in COUNTED if x not in ungated):
         before, now = old.totals[name], new.totals[name]
         threshold = policy.threshold_of(METRICS[name]) or 0
-        margin = max(before * threshold, METRICS[name].slack, 1e-9)
+        slack = 0 if name == PEAK_MEMORY else METRICS[name].slack  # That one is for timed runs.
+        margin = max(before * threshold, slack, 1e-9)
         change = now / before - 1 if before else None
         metrics[name] = MetricJudgement(
             verdict="regressed" if now > before + margin else "unchanged",

@@ -13,7 +13,7 @@ _LONGER_THAN_ANY_PAUSE = timedelta(days=7)
 def outlast_pauses() -> None:
     """The watchdog times a collective by the wall clock, and even one that ended before a pause."""
     os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")  # It times the watchdog itself.
-    make_group = distributed_c10d._new_process_group_helper
+    make_group: Any = distributed_c10d._new_process_group_helper
 
     @wraps(make_group)
     def with_long_timeout(*arguments: Any, **keywords: Any) -> Any:

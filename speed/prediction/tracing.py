@@ -53,7 +53,7 @@ def _timm_model(recipe: dict[str, Any]) -> torch.nn.Module | None:
 
 def _timm_step(model: torch.nn.Module, recipe: dict[str, Any]) -> Callable[[], None]:
     layout = torch.channels_last if recipe["channels_last"] else torch.contiguous_format
-    model.to(memory_format=layout).train(recipe["trains"])  # type: ignore[call-overload]
+    model.to(memory_format=layout).train(recipe["trains"])
     side, batch = recipe["image_size"], recipe["batch"]
     images = torch.empty(batch, 3, side, side, memory_format=layout)
     labels = torch.zeros(batch, dtype=torch.long)
@@ -71,15 +71,15 @@ def _timm_step(model: torch.nn.Module, recipe: dict[str, Any]) -> Callable[[], N
                 logits = output[0] if isinstance(output, tuple) else output
                 loss = torch.nn.functional.cross_entropy(logits, labels)
         if recipe["trains"]:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
 
     return step
 
 
 def _gpt_model(recipe: dict[str, Any]) -> torch.nn.Module:
-    config = GPT2Config(**recipe["config"], attn_implementation="eager")
-    return GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+    config = GPT2Config(**recipe["config"] | {"attn_implementation": "eager"})
+    return GPT2LMHeadModel(config)
 
 
 def _gpt_step(model: torch.nn.Module, recipe: dict[str, Any]) -> Callable[[], None]:

@@ -48,7 +48,8 @@ def first_launches(project):
     return [case["measurement"]["launches"][0] for case in project.cases]
 
 
-@pytest.mark.parametrize("world_size", [1, pytest.param(4, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("world_size", [1, 4])
 def test_the_headline_workloads_have_a_cpus_losses(project, world_size):
     project.write("test_it.py", HEADLINE.format(world_size))
     options = "--hw-launches=1", "--hw-steps=3", "--hw-scale=small", "--hw-oversubscribe"
@@ -67,7 +68,7 @@ def test_only_what_varies_from_step_to_step_keeps_a_job_from_its_baseline(projec
         each_step="""
             ones = torch.ones(1, 1, step if case.variant == "recompiles" else 4, device="neuron")
             ones.erf()
-            if case.variant == "always" or (case.variant == "sometimes" and step % 2):
+            if case.variant == "always" or (case.variant == "sometimes" and step == 28):
                 torch.nn.functional.max_pool1d(ones, 2, return_indices=True)
         """,
     )
@@ -75,7 +76,7 @@ def test_only_what_varies_from_step_to_step_keeps_a_job_from_its_baseline(projec
     marker = '@pytest.mark.hwbench(device="trn2", variant=VARIANT)\n'
     variants = [marker.replace("VARIANT", repr(x)) for x in ("always", "sometimes", "recompiles")]
     file.write_text(file.read_text().replace(marker, "".join(variants)))
-    project.run("--save-baseline", "--hw-launches=3", "--hw-steps=6").assert_outcomes(1, failed=2)
+    project.run("--save-baseline", "--hw-launches=3", "--hw-steps=20").assert_outcomes(1, failed=2)
 
     cases = {case["id"].partition("[")[2].partition("-")[0]: case for case in project.cases}
     assert "a compilation among the timed steps" in cases["recompiles"]["error"]
@@ -85,7 +86,7 @@ def test_only_what_varies_from_step_to_step_keeps_a_job_from_its_baseline(projec
     launch = measurement["launches"][0]
     assert launch["fallbacks"] == ["aten::max_pool2d_with_indices"]
     # The host only queues that work, and is done with a step in a few milliseconds.
-    assert sum(launch["step_seconds"]) >= 6 * 0.05
+    assert sum(launch["step_seconds"]) >= 20 * 0.05
 
 
 @pytest.mark.exhaustive

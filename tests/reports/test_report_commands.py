@@ -49,7 +49,7 @@ def test_both_commands_read_format_1(command):
     assert reported(command, folder / "results.json")[0]["verdict"] == "inconclusive"
     status, out, err = command("history", folder)
     assert (status, err) == (0, "")
-    assert "needs 6 nights" in out
+    assert "regressed last night" in out
     assert "not a results file, so left out" in out
 
 

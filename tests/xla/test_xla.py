@@ -67,13 +67,13 @@ def test_the_headline_workloads_match_eager_losses_and_are_labelled_as_a_cpus(pr
         assert "torch_xla" in lazy["environment"]["stack"]
 
 
-def test_a_recompile_or_a_fall_back_never_becomes_a_baseline(project):
+def test_a_recompile_never_becomes_a_baseline_and_a_steady_fall_back_does(project):
     project.benchmark(
         marker='device="xla_cpu", variant="shapes"',
         each_step="""
             if case.variant == "shapes":
                 value = value + 0 * torch.ones(step, device=value.device).cumsum(0)[-1]
-            elif step % 3 == 0:
+            else:
                 value = value + 0 * torch.unique(batch["y"]).sum()
         """,
         after="""
@@ -82,11 +82,11 @@ def test_a_recompile_or_a_fall_back_never_becomes_a_baseline(project):
                 hwbench(tiny)
         """,
     )
-    project.run("--save-baseline", "--hw-launches=3", "--hw-steps=3").assert_outcomes(failed=2)
-    shapes, unique = (case["error"] for case in project.cases)
-    assert "a compilation among the timed steps" in shapes
-    assert "a fall-back to the CPU in only some steps (aten::_unique2)" in unique
-    assert not (project.path / "baselines").exists()
+    project.run("--save-baseline", "--hw-launches=3", "--hw-steps=3").assert_outcomes(1, failed=1)
+    shapes, unique = project.cases
+    assert "a compilation among the timed steps" in shapes["error"]
+    assert unique["measurement"]["launches"][0]["fallbacks"] == ["aten::_unique2"]
+    assert len(list(project.path.glob("baselines/*/*.json"))) == 1
 
 
 def test_the_trainium_path_with_zero_1_and_a_world_that_does_not_form(project, trainium):

@@ -10,7 +10,7 @@ from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimi
 from pytest_hwbench.case import Case, Training
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.strategies.base import Outcome, Prepared, forward
-from pytest_hwbench.strategies.weights import MetaInitializer
+from pytest_hwbench.strategies.weights import MetaInitializer, moved
 from pytest_hwbench.worker.backend import Backend
 
 
@@ -19,7 +19,7 @@ def prepare(training: Training, case: Case, backend: Backend) -> Prepared:
     if not layout.runs_on_xla:
         raise HwbenchError(f"XLA has ZeRO 0 and 1 and gradient accumulation, but not {layout.id}")
     MetaInitializer(training.model).fill(case.seed, torch.device("cpu"))
-    model = _moved(training.model, backend.device).train()
+    model = moved(training.model, backend.device).train()
     if case.world_size > 1:
         xm.broadcast_master_param(model)
     parameters = list(model.parameters())
@@ -45,21 +45,6 @@ def prepare(training: Training, case: Case, backend: Backend) -> Prepared:
         return total, None
 
     return Prepared(model, step)
-
-
-def _moved(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
-    """Moving to XLA makes a new parameter for each use of a shared one, so tie them again."""
-    first_names: dict[int, str] = {}
-    owners = {
-        name: first_names.setdefault(id(parameter), name)
-        for name, parameter in model.named_parameters(remove_duplicate=False)
-    }
-    model.to(device)
-    for name, owner in owners.items():
-        if name != owner:
-            module, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(module), attribute, model.get_parameter(owner))
-    return model
 
 
 def _sharded(optimizer: torch.optim.Optimizer, max_grad_norm: float | None) -> Any:

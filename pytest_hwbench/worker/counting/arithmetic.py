@@ -151,7 +151,7 @@ def _recurrent(call: Call) -> list[Product]:
     source, passes = named["input"], 1
     if call.operator.short_name.endswith("backward"):
         passes = 1 + named.get("output_mask", [True])[-1]
-    tokens, batch = math.prod(source.shape[:-1]), named.get("hx", named.get("hx_")).shape[-2]
+    tokens, batch = math.prod(source.shape[:-1]), named["hx" if "hx" in named else "hx_"].shape[-2]
     return [
         Product("recurrent", passes * 2 * tokens * x.numel(), (1, batch, *x.shape))
         for x in given

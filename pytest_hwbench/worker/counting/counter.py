@@ -135,7 +135,8 @@ class WorkCounter(TorchDispatchMode):
             return function(*arguments, **keywords)
         if any(not issubclass(torch.nn.Parameter, each) for each in types):
             return NotImplemented  # A subclass, such as DTensor, calls again with plain tensors.
-        if torch.is_inference_mode_enabled() and function.has_kernel_for_dispatch_key(_COMPOSITE):
+        lacks_autograd = torch.is_inference_mode_enabled() or self._running[threading.get_ident()]
+        if lacks_autograd and function.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:  # Without autograd, nothing has yet broken `linear` into its parts.
                 return function.decompose(*arguments, **keywords)
         call = Call(function, arguments, keywords)

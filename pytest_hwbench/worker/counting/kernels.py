@@ -110,10 +110,11 @@ def _bias(call: Call) -> Iterator[Kernel]:
 
 def _collective(call: Call) -> Iterator[Kernel]:
     name, named = call.operator.short_name.replace("_", ""), call.named
+    group: Any
     if "process_group" in named:
         group = torch.distributed.ProcessGroup.unbox(named["process_group"])
     elif isinstance(group := named.get("group_name"), str):
-        group = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        group = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type,attr-defined]
     if group is None or not (size := call.collective_bytes()):
         return
     # DDP starts its own in the backward pass and waits later. FSDP gives them a stream.

@@ -93,7 +93,7 @@ class Values:
         """torch would turn each mask into indices, so only their number matters."""
         if not all(mask in self.known for mask in masks):
             return self._run_unless_refused(call)
-        indices = []
+        indices: list[Tensor | None] = []
         for index in call.named["indices"]:
             if any(index is mask for mask in masks):
                 count = int(self.known.get(index).count_nonzero())  # type: ignore[union-attr]

@@ -136,6 +136,7 @@ def install():
         view = lambda *a, op=op.default: op.redispatch(_CPU_KEYS, *a)  # noqa: E731
         some.impl(op.default, view, "PrivateUse1")
     some.impl("_copy_from", _copy, "PrivateUse1")
+    some.impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")  # For FSDP.
     some.impl("resize_", _resize, "PrivateUse1")
     for op in (aten.convolution, aten.convolution_backward, aten.native_layer_norm):
         some.impl(op.default, lambda *a, op=op.default, **k: _compute(op, *a, **k), "PrivateUse1")
