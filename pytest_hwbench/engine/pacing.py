@@ -16,7 +16,7 @@ _MAX_WARMUP_STEPS = 2000
 _MIN_TIMED_STEPS = 20
 _MAX_TIMED_STEPS = 2000
 _MAX_TIMED_SECONDS = 60
-# From Megatron-LM's recorded runs: see docs/calibration.md. Slow steps get fewer, to fit the time.
+# From Megatron-LM's recorded runs: see speed/README.md. Slow steps get fewer, to fit the time.
 _GPU_WARMUP_STEPS = 10
 _GPU_TIMED_STEPS, _GPU_TIMED_SECONDS = 40, 30
 _VARYING_WARMUP_STEPS = 21

@@ -12,7 +12,7 @@ def declared(model: nn.Module, attribute: str, option: str) -> Any:
     if not hasattr(model, attribute):
         raise HwbenchError(
             f"{option} needs the model to say how it splits, and {type(model).__name__} has no "
-            f"`{attribute}`; see docs/large-models.md. ZeRO works without one"
+            f"`{attribute}`; see pytest_hwbench/strategies/README.md. ZeRO works without one"
         )
     return getattr(model, attribute)
 

@@ -1,6 +1,6 @@
 """The noise to assume of a whole job, since one or two launches can't show their own spread.
 
-The figures come from recorded pairs of cold launches (docs/calibration.md). The scatter of the
+The figures come from recorded pairs of cold launches (speed/README.md). The scatter of the
 steps inside a launch is no guide: all of them share the luck of their process.
 """
 

@@ -88,7 +88,7 @@ def download(temp, files):
         ("a100", "pull-request", {"EDITS_APPROVED": "true"}, {"approve_edits": True}),
         ("a100", "nightly", {}, {"hosts": ("a", "b"), "price": None, "require": ((4, "a100"),)}),
         ("trn1", "nightly", {"SHARD": "2/3"}, {"profile": "nightly", "require": ((32, "trn1"),)}),
-        ("v100", "baselines", {}, {"save_baseline": True, "price": 3.0}),
+        ("v100", "baselines", {}, {"save_baseline": True, "price": {"": 3.0}}),
     ],
 )
 def test_the_plugin_accepts_each_run(step, temp, pytester, device, purpose, environ, expected):
@@ -173,7 +173,7 @@ def test_refreshed_baselines_become_a_pull_request(project, origin, step, temp):
 
 
 def test_only_one_job_uses_the_fleet_and_it_can_write_nothing():
-    workflows = {path.name: yaml.safe_load(path.read_text()) for path in WORKFLOWS.iterdir()}
+    workflows = {path.name: yaml.safe_load(path.read_text()) for path in WORKFLOWS.glob("*.yml")}
     assert all(workflow["permissions"] == {} for workflow in workflows.values())
     [(name, job)] = [
         (name, job)

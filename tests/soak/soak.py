@@ -1,7 +1,7 @@
 """Run the gate many times, with faults and signals at random moments, and check what is left.
 
 It fails if a run is green without having measured every case, if a file is damaged, or if a
-process or a temporary file outlives its run. docs/calibration.md has the latest figures.
+process or a temporary file outlives its run. speed/README.md has the latest figures.
 """
 
 import argparse
