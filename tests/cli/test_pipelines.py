@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 import yaml
+from hatchling.builders.wheel import WheelBuilder
 
 from pytest_hwbench.cli import main
 
@@ -17,6 +20,13 @@ install) cp "${{@: -1}}" "${{0%/bin/pip}}";;
 *) exec {sys.executable} "$@";;
 esac
 """
+# The real venv and pip. Each environment borrows torch and the other libraries from this one.
+BORROWER = f"""#!/bin/bash
+{sys.executable} "$@" || exit
+[[ $2 == venv ]] && cd "$3"/lib/*/site-packages || exit 0
+echo {sysconfig.get_path("purelib")} >lent.pth
+"""
+ROOT = Path(__file__).parents[2]
 PYTHON = f'#!/bin/sh\nexec {sys.executable} "$@"\n'
 RECORDER = '#!/bin/sh\necho "$@" >hwbench-results/report.md\n'
 
@@ -80,6 +90,27 @@ def test_a_pull_request_is_counted(project, pull_request, ci, job):
     status, report = pull_request(job)
     assert (status, "aten::add" in report) == (1, True)
     assert 'failures="1"' in (project.path / "hwbench-results/junit.xml").read_text()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_pipeline_installs_the_release_that_wrote_it(
+    project, pull_request, tmp_path, monkeypatch, source
+):
+    (tmp_path / "bin/python3").write_text(BORROWER)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "false")  # pip reads this one the wrong way round.
+    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    subprocess.run(["python3", "-m", "venv", tmp_path / "mine"], check=True)
+    release = wheel if source == "wheel" else f"git+file://localhost{ROOT}"
+    subprocess.run([tmp_path / "mine/bin/pip", "install", "--force", "--no-deps", release])
+    subprocess.run([tmp_path / "mine/bin/hwbench", "init", "--count-only"], check=True)
+    project.commit()
+    edit_starter(project, 'model(batch["x"])', 'model(batch["x"] + 0)')
+    status, report = pull_request("count")
+    assert (status, "aten::add" in report) == (1, True)
+    [origin] = tmp_path.glob("cache/*-ci/*/lib/*/site-packages/pytest_hwbench-*/direct_url.json")
+    assert {"wheel": "archive_info", "git": "vcs_info"}[source] in origin.read_text()
 
 
 def test_the_pull_request_that_adds_the_starter_is_green(project, pull_request, capfd):

@@ -141,16 +141,24 @@ def test_another_interpreter_needs_neither_pytest_nor_this_plugin(project, tmp_p
 
 
 @pytest.mark.usefixtures("outbox")
-def test_sides_that_do_not_fit_together_alternate_whole_launches(project):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA out of memory.",
+        pytest.param("Failed to CUDA calloc 10485760 bytes", marks=pytest.mark.exhaustive),
+    ],
+    ids=["torch's", "NCCL's"],
+)
+def test_sides_that_do_not_fit_together_alternate_whole_launches(project, text):
     project.benchmark(
-        each_step="""
+        each_step=f"""
             if step == 1:
                 import fcntl
                 model.device_lock = open(os.environ["OUTBOX"] + "/device", "w")
                 try:
                     fcntl.flock(model.device_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except OSError:
-                    raise torch.OutOfMemoryError("CUDA out of memory.")
+                    raise RuntimeError("{text}")
         """
     )
     project.run(f"--compare-python={sys.executable}", "--hw-launches=3", STEPS)

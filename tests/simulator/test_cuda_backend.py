@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,14 @@ def test_a_paired_run_takes_turns_if_it_can_and_judges_nothing(project, card, ap
     old, new = (case["simulation"][side]["launches"][0] for side in ("reference", "candidate"))
     assert min(old["step_seconds"]) < 0.1 <= min(new["step_seconds"])
     assert (case["outcome"], case["verdict"], new["probed_apart"]) == ("passed", None, apart)
+
+
+def test_memory_that_is_only_reserved_and_the_context_leave_no_room_for_another_side(project):
+    # Two sides may take 12.8 of its 16 GiB. Each reserves 6, and its context takes half of one.
+    reserve = "torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(6 << 30))"
+    project.benchmark(marker='device="v100"', each_step=f"step > 1 or {reserve}")
+    project.run("--hw-simulate=v100", f"--compare-python={sys.executable}")
+    assert project.cases[0]["simulation"]["candidate"]["launches"][0]["probed_apart"]
 
 
 def test_a_card_that_is_too_small_or_falls_off_the_bus_fails_its_case_alone(project):
