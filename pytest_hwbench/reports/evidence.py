@@ -134,6 +134,7 @@ def cautions(measurement: Measurement) -> list[str]:
     skipped = sum(len(launch.skipped_seconds) for launch in launches)
     steps = skipped + sum(len(launch.step_seconds) for launch in launches)
     drifted = drift([launch.step_seconds for launch in launches]) or 0
+    fallbacks = ", ".join(sorted(measurement.fallbacks))
     found = {
         "step times were still falling when the warm-up ended, "
         f"in {plural(unsettled, 'launch')}": unsettled,
@@ -143,6 +144,7 @@ def cautions(measurement: Measurement) -> list[str]:
         f"{plural(skipped, 'step')} that the gradient scaler skipped did not count "
         f"({skipped / steps:.0%} of all)": skipped,
         **dict.fromkeys(disturbances(measurement), True),
+        f"operators fall back to the CPU: {fallbacks}": fallbacks,
         "more ranks than CPU cores, so it is neither gated nor saved": measurement.oversubscribed,
         "the script reads no DataLoader and calls no module, so its batch size is only declared "
         f"({measurement.settings.batch_size})": measurement.samples_declared,

@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
 from transformers import MixtralForCausalLM
+from transformers.integrations.moe import ExpertsInterface
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from pytest_hwbench.case import Case, Training
 from pytest_hwbench.errors import HwbenchError
@@ -27,8 +32,8 @@ def causal_lm(case: Case, *, tokenizer: str) -> Training:
     stream = llama.blocks(case, size, size.length, tokenizer)
     routing = {"num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN}
     model = llama.built(MixtralForCausalLM, size, routing)
-    # The grouped product ignores autocast, and would multiply the fp32 weights as they are.
-    model.set_experts_implementation("eager")
+    ExpertsInterface.register("each_in_turn", _each_in_turn)
+    model.set_experts_implementation("each_in_turn")
 
     def flops(batch: Batch) -> int:
         samples, length = batch["input_ids"].shape
@@ -46,3 +51,21 @@ def causal_lm(case: Case, *, tokenizer: str) -> Training:
         epoch_samples=stream.epoch_samples,
         notes=stream.notes,
     )
+
+
+def _each_in_turn(experts: MixtralExperts, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+    """Sort the tokens by expert, and call every expert, even one that gets none.
+
+    transformers' grouped product ignores autocast. Its loop skips idle experts, so on a simulated
+    card, which routes nothing, it would take no memory and give DDP no gradients.
+    """
+    owners, order = chosen.flatten().sort()
+    starts = torch.searchsorted(owners, torch.arange(1, EXPERTS, device=owners.device))
+    tokens = order // CHOSEN
+    groups = hidden[tokens].tensor_split(starts.tolist())
+    outputs = []
+    for group, inward, outward in zip(groups, experts.gate_up_proj, experts.down_proj, strict=True):
+        gate, up = linear(group, inward).chunk(2, dim=-1)
+        outputs.append(linear(experts.act_fn(gate) * up, outward))
+    weighted = torch.cat(outputs) * gates.flatten()[order, None]
+    return torch.zeros_like(hidden).index_add_(0, tokens, weighted.to(hidden.dtype))

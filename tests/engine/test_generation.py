@@ -34,6 +34,15 @@ def test_the_flops_are_those_that_torch_counts(factory):
     assert training.flops(batch) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
+def test_the_experts_compute_what_transformers_own_loop_does():
+    training = mixtral_clm(Case(batch_size=2))
+    model, batch = training.model.eval(), next(iter(training.batches))
+    ours = torch.autograd.grad(training.loss(model, batch), list(model.parameters()))
+    model.set_experts_implementation("eager")
+    theirs = torch.autograd.grad(training.loss(model, batch), list(model.parameters()))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_the_first_token_and_the_later_ones_are_timed_apart(project):
     project.write(
         "test_generating.py",

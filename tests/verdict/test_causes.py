@@ -41,6 +41,7 @@ def test_counts_beside_the_times_explain_a_timed_regression(measured):
         site = {"operator": "aten::clone", "module": "", "source": line, "calls": 1}
         site |= {"backward": False, "half": False, "counts": {"bytes_moved": copied}}
         counts = {"totals": {"bytes_moved": 2**21 + copied}, "sites": [site]}
+        counts["kernels"] = [{"kind": "copy", "bytes": copied}]
         return measured([seconds] * 5, profile=profile(1, 0.05, 0.01) | {"counts": counts})
 
     found = compare(counted(0.1, 0), counted(0.12, 2**21), Policy(), "paired-steps", "main")
