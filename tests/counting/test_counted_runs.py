@@ -1,6 +1,7 @@
 """`--hw-count` as people run it."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -111,6 +112,87 @@ def test_compiled_and_sharded_cases(project, more):
     operators = " ".join(site["operator"] for site in case["count"]["counts"]["sites"])
     assert ("triton_" if "compile" in more else "c10d") in operators
     assert case["metrics"]["flops"]["value"] > 0
+
+
+CUDA_GRAPHS = """
+    import torch
+
+    model = torch.nn.Linear(16, 16, bias=False).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loss = torch.compile(lambda x: model(x).square().mean(), mode="reduce-overhead")
+    for step in range(100):
+        optimizer.zero_grad()
+        loss(torch.ones(4, 16, device="cuda")).backward()
+        optimizer.step()
+"""
+LIGHTNING = """
+    import lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(16, 16, bias=False)
+
+        def training_step(self, batch):
+            loss = self.layer(batch).square().mean()
+            self.log("loss", loss, sync_dist=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    trainer = lightning.Trainer(accelerator="gpu", devices=2, strategy="ddp", max_epochs=1)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(800, 16), 4))
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("script", "ranks"), [(CUDA_GRAPHS, 1), (LIGHTNING, 2)], ids=["graphs", "ddp"]
+)
+def test_cuda_graphs_and_lightnings_ddp(project, script, ranks):
+    project.write("train.py", script)
+    options = "--device=a100", f"--world-size={ranks}", "--hw-count", "--hw-json=results.json"
+    done = hwbench(project, "run", *options, "train.py")
+    assert done.returncode == 0, done.stdout
+    # One product forward, and one for the weight's gradient.
+    assert project.cases[0]["metrics"]["flops"]["value"] == 2 * (2 * 4 * 16 * 16)
+
+
+TRITON = """
+    import torch, triton, triton.language as tl
+
+    @triton.jit
+    def clear(pointer):
+        tl.store(pointer + tl.arange(0, 4), 0)
+
+    model = torch.nn.Linear(4, 1).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(100):
+        kept, cleared = torch.arange(4).cuda(), torch.arange(4).cuda()
+        clear[(1,)](cleared)
+        if {}.sum() > 0:
+            model(torch.ones(2, 4, device="cuda")).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_triton_kernel_makes_only_its_own_arguments_unknown(project):
+    options = "--device=a100", "--hw-count", "--hw-json=results.json", "train.py"
+    project.write("train.py", TRITON.format("kept"))
+    assert hwbench(project, "run", *options).returncode == 0
+    assert project.cases[0]["count"]["counts"]["not_counted"] == ["clear"]
+    project.write("train.py", TRITON.format("cleared"))
+    assert (
+        "`if cleared.sum() > 0:`, branches on a value" in hwbench(project, "run", *options).stdout
+    )
+
+
+def test_a_refusal_inside_a_library_names_both_lines(project):
+    project.write("train.py", SCRIPT + "        __import__('heapq').nlargest(2, [loss, -loss])")
+    output = hwbench(project, "run", "--device=a100", "--hw-count", "train.py").stdout
+    assert re.search(r"train.py:\d+.* by way of \S*heapq.py:\d+ in nlargest", output), output
 
 
 def test_a_device_that_cannot_be_counted_is_named(project):

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -82,6 +83,8 @@ class WorkCounter(TorchDispatchMode):
         if backend.profiles_kernels:
             self._wrap_generated_kernels()
             self._wrap_graphs()
+        if backend.profiles_kernels and find_spec("triton"):
+            self._wrap_written_kernels()
         self.__enter__()  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -289,6 +292,25 @@ class WorkCounter(TorchDispatchMode):
             written = [x for key, x in named.items() if not key.startswith("in_ptr")]
             self.values.known.forget(list(tensors(written)))
         self._add(running, given, [])
+
+    def _wrap_written_kernels(self) -> None:
+        """A library's own Triton kernel can change only the tensors that it is given."""
+        from triton.runtime.jit import JITFunction
+
+        run: Callable[..., Any] = JITFunction.run
+
+        def counted(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
+            with self._operator(kernel.__name__) as running:
+                result = run(kernel, *arguments, **keywords)
+            running.has_rule = False
+            with torch._C._DisableTorchDispatch():
+                given = list(tensors([*arguments, *keywords.values()]))
+                if self.values:
+                    self.values.known.forget(given)
+                self._add(running, given, [])
+            return result
+
+        JITFunction.run = counted
 
     def _wrap_graphs(self) -> None:
         """A graph's operators are dispatched as it is captured, and run when it is replayed."""

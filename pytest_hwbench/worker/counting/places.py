@@ -69,6 +69,14 @@ class Places:
         position = place.position or next(iter(own_positions(main)), self._model_call)
         return place._replace(position=position)
 
+    def asking(self) -> str:
+        """The line that asks for a value, in words. A library's follows the project's."""
+        place, frame = self.here(), caller()
+        if frame is None or (frame.f_code, frame.f_lineno) == place.position:
+            return str(place)
+        inner = Place((frame.f_code, frame.f_lineno), place.module, place.backward)
+        return f"{place._replace(module='')} by way of {inner}" if place.position else str(inner)
+
     def is_among_experts(self) -> bool:
         """Whether the module that is running, or the one that called it, has experts."""
         for module in self._modules.running(outward(sys._getframe(1)))[:2]:

@@ -85,7 +85,7 @@ class Values:
         return sizes_read
 
     def refuse(self, reason: str) -> NoReturn:
-        message = f"it can't be counted: {self._places.here()} {reason}"
+        message = f"it can't be counted: {self._places.asking()} {reason}"
         self.refusal = self.refusal or HwbenchError(message)
         raise self.refusal
 
@@ -220,7 +220,7 @@ class Values:
             if call.result is None:
                 self._refuse("branches on a value that the model computes")
             return
-        self.unknown_reads[str(self._places.here())] = None
+        self.unknown_reads[self._places.asking()] = None
         for tensor in outputs:
             tensor.fill_(self._stand_in(tensor.is_floating_point()))
         if not outputs:
