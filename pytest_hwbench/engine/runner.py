@@ -35,6 +35,7 @@ _MEMORY_READING_SHARE = 0.02
 """Of the time. A thread that waits for a disk gains whatever a reading takes."""
 _IDLE_WEIGHT = 0.1
 """How much a wait adds to a stretch. It takes as long on a slow machine as on a fast one."""
+_EXIT_SECONDS = 15
 _STEP_FIELDS = ("ends", "losses", "samples", "tokens", "flops", "skipped", "input_seconds")
 
 
@@ -220,8 +221,7 @@ class Runner:
     def run(self, count: int) -> None:
         """Take one turn, and rest."""
         self.advance(count)
-        if self.part == "ending":
-            raise ScriptEnded(f"{self._name}'s script ended before its steps were over")
+        self._check_it_goes_on()
         self.pause()
 
     @staticmethod
@@ -238,9 +238,8 @@ class Runner:
         """Take a turn that is no part of the measurement."""
         assert self._launch
         self.progress = self._launch.run(order, self._timeout_of(order, 2 * self._timeout))
+        self._check_it_goes_on()
         self._launch.pause()
-        if self.part == "ending":
-            raise ScriptEnded(f"{self._name}'s script ended before its steps were over")
         return of_kind(Turn, self.progress.answers, self._name)
 
     def take_samples(self) -> Samples:
@@ -284,6 +283,16 @@ class Runner:
         if self._launch and not self._is_closed:
             self._is_closed = True
             self._launch.close()
+
+    def _check_it_goes_on(self) -> None:
+        assert self._launch
+        if self.part != "ending":
+            return
+        # A script that crashed has come to its end too. Its exit raises that error instead.
+        if not self.progress.is_over:
+            self._launch.run(None, math.inf, _EXIT_SECONDS)
+        self._launch.pause()
+        raise ScriptEnded(f"{self._name}'s script ended before its steps were over")
 
     @property
     def _set_up_timeout(self) -> float:

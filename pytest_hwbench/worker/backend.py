@@ -121,6 +121,9 @@ class Backend(ABC):
     def note_operator(self, name: str) -> None:  # noqa: B027
         """Tell a simulated device what is about to run, so that it can say where it crashed."""
 
+    def hide_values(self, hides: bool) -> None:  # noqa: B027
+        """Make a simulated device give zeros to this thread's reads, or stop that."""
+
     def tensor_bytes(self) -> tuple[int, int] | None:
         """What tensors take now and at their peak, if the device's allocator counts that."""
         return None

@@ -153,6 +153,18 @@ def compiled_at_run_time(torch, model):
     return step
 
 
+def scattered(torch, model):
+    """The backward pass reads a size, at an address that some large number has had."""
+    mask = torch.tensor([True, False, True, False], device="cuda")
+
+    def step(x, labels):
+        y = x.new_zeros(4).masked_scatter(mask, x.flatten()[:2])
+        [torch.tensor([2**30], dtype=torch.int32).cuda() for _ in range(64)]
+        return x + y.sum()
+
+    return step
+
+
 def solved(torch, model):
     def step(x, labels):
         square = x.float()[:, :LENGTH]

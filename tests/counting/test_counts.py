@@ -150,6 +150,7 @@ FIRST_LAYER = 2 * 2 * LENGTH * WIDTH**2
         ("compiled_at_run_time", replace(FP32, device="v100"), 0, ""),
         ("sparse", FP32, 2 * LENGTH * WIDTH, ""),
         ("graphed", FP32, 50 * 2 * 16**3, ""),
+        ("scattered", FP32, 0, ""),
         ("custom", FP32, 2 * LENGTH**2 * WIDTH, ""),
         ("embedded", replace(FP32, device="l4"), 0, ""),
     ],

@@ -124,6 +124,9 @@ class CudaBackend(Backend):
     def note_operator(self, name: str) -> None:
         self._simulator.hwbench_note_operator(name.encode())
 
+    def hide_values(self, hides: bool) -> None:
+        self._simulator.hwbench_hide_kept_bytes(hides)
+
     @cached_property
     def has_tf32(self) -> bool:  # type: ignore[override]
         is_allowed = os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

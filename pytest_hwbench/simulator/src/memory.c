@@ -34,6 +34,7 @@ typedef struct {
 static Block *blocks;
 static Copy copies[KEPT_COPIES];
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static __thread bool reads_zeros;
 
 static void add_block(void *start, size_t size, int device)
 {
@@ -210,6 +211,10 @@ bool kept_bytes(const void *address, void *bytes, size_t size)
     return true;
 }
 
+/* Kernels write nothing, so a size that an operator computes and reads back would be the bytes of
+ * whichever tensor had that address before. The worker's counter hides them while one runs. */
+void hwbench_hide_kept_bytes(bool hides) { reads_zeros = hides; }
+
 static enum cudaMemoryType type_of(const void *pointer)
 {
     struct cudaPointerAttributes found;
@@ -236,7 +241,7 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size, enum 
     }
     if (!from_device)
         memmove(target, source, size);
-    else if (size && !kept_bytes(source, target, size)) {
+    else if (size && (reads_zeros || !kept_bytes(source, target, size))) {
         const Card *card = card_of(stream);
         memset(target, 0, size);
         *(char *)target = card && card->corrupts;

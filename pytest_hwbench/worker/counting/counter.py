@@ -70,7 +70,7 @@ class WorkCounter(TorchDispatchMode):
         self._memory = Memory(backend)
         self.values: Values | None = None
         if job.simulated:
-            self.values = Values(self._places, self._operator, others=job.other_values)
+            self.values = Values(backend, self._places, self._operator, others=job.other_values)
             faulthandler.enable(sys.__stderr__ or 2)
         self._steps: Tally | None = None
         self._graph: Tally | None = None

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_map_only
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.counting import guards
 from pytest_hwbench.worker.counting.arithmetic import grouped_dimension
 from pytest_hwbench.worker.counting.known import MOST_KEPT_BYTES, Known, is_small
@@ -39,7 +40,12 @@ class Values:
     """Follows the values that can be known, and stands in for the others."""
 
     def __init__(
-        self, places: Places, uncounted: Callable[[], AbstractContextManager[Any]], *, others: bool
+        self,
+        backend: Backend,
+        places: Places,
+        uncounted: Callable[[], AbstractContextManager[Any]],
+        *,
+        others: bool,
     ) -> None:
         """What is launched inside `uncounted` is no part of the step."""
         self.known = Known()
@@ -47,6 +53,7 @@ class Values:
         """Kept, since the code under test may swallow it."""
         self.unknown_reads: dict[str, None] = {}
         self.assumptions: dict[str, None] = {}
+        self._backend = backend
         self._places = places
         self._uncounted = uncounted
         self._others = others
@@ -75,11 +82,16 @@ class Values:
         elif call.operator.is_collective and re.search(_CARRIES_VALUES, name):
             self._run_collective(call)
             return 0
-        else:
-            if re.search(_READS_ITS_INPUTS, name):
-                with self._uncounted():
-                    self._upload(call)
+        elif re.search(_READS_ITS_INPUTS, name):
+            with self._uncounted():
+                self._upload(call)
             call.run()
+        else:
+            self._backend.hide_values(not (name in _SCALAR_READS or "copy" in name))
+            try:
+                call.run()
+            finally:
+                self._backend.hide_values(False)
         with self._uncounted():
             self._follow(call)
         return sizes_read
