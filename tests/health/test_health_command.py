@@ -38,7 +38,6 @@ def test_each_bad_simulated_card_is_found(project):
         "GPU 4": "wrong",
     }
     assert (done.returncode, report["simulated"], len(report["links"])) == (1, True, 6)
-    assert report["devices"][0]["busy_share"] > 0.5
     assert "differs from that of 3 like devices" in done.stdout
     assert "Links inside" in (project.path / "health.html").read_text()
     assert not (project.path / "past").exists()
@@ -54,6 +53,13 @@ def test_under_load_each_fault_that_the_driver_knows_is_blamed_on_its_own_card(p
         x["name"] for kind in ("devices", "hosts", "links") for x in report[kind] if x["evidence"]
     ]
     assert blamed == ["cuda:3", "cuda:4", "cuda:5"]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+@pytest.mark.exhaustive
+def test_the_load_keeps_a_card_busy(project):
+    _, report = health(project, "--hw-simulate=a100", "--seconds=8")
+    assert report["devices"][0]["busy_share"] > 0.6  # It is 0.98 on a quiet host.
 
 
 def test_hosts_that_are_down_or_hang_are_reported_and_the_others_are_checked(project):

@@ -68,7 +68,7 @@ def test_only_what_varies_from_step_to_step_keeps_a_job_from_its_baseline(projec
         each_step="""
             ones = torch.ones(1, 1, step if case.variant == "recompiles" else 4, device="neuron")
             ones.erf()
-            if case.variant == "always" or (case.variant == "sometimes" and step == 28):
+            if case.variant == "always" or (case.variant == "sometimes" and step % 15 == 0):
                 torch.nn.functional.max_pool1d(ones, 2, return_indices=True)
         """,
     )
