@@ -25,6 +25,7 @@ BORROWER = f"""#!/bin/bash
 {sys.executable} "$@" || exit
 [[ $2 == venv ]] && cd "$3"/lib/*/site-packages || exit 0
 echo {sysconfig.get_path("purelib")} >lent.pth
+rm -rf setuptools*  # It is older than torch allows.
 """
 ROOT = Path(__file__).parents[2]
 PYTHON = f'#!/bin/sh\nexec {sys.executable} "$@"\n'

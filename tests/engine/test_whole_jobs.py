@@ -81,7 +81,11 @@ def test_a_slow_evaluation_fails_the_job_and_its_files_land_nowhere(engine):
 def test_a_slow_start_is_named_against_a_stored_baseline(engine, tmp_path):
     saved = engine.run(engine.side("none"), NewBaseline(tmp_path))
     BaselineStore(tmp_path).save(saved.measurement)
-    case = engine.run(engine.side("start"), StoredBaseline(tmp_path))
+    slow = engine.side("start")  # The argument stands for an edit, so the baseline's is declared.
+    slow = replace(
+        slow, job=replace(slow.job, command=replace(slow.job.command, arguments=["none"]))
+    )
+    case = engine.run(slow, StoredBaseline(tmp_path))
     assert named(case) == ("job.py", "build", "time.sleep(6)")
     assert case.metrics["seconds_to_first_step"].verdict == "regressed"
 
@@ -116,7 +120,7 @@ def test_a_late_crash_on_one_side_fails(engine):
     case = engine.compare("crash")
     assert case.verdict == "regressed"
     [finding] = [x for x in case.comparison.judgement.findings if "failed" in x]
-    assert finding.endswith("and the other side did not: ValueError: no such metric")
+    assert finding.endswith("did not: the command exited with status 1: ValueError: no such metric")
 
 
 def test_a_recompilation_is_recorded_with_its_guard(engine):
