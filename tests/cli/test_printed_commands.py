@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -99,7 +98,7 @@ def test_every_printed_command_does_what_it_says(project, monkeypatch, tmp_path,
     assert set(kinds.values()) == wanted | {"reproduce"}, kinds
     for command in sorted(kinds, key=lambda each: kinds[each] == "record"):
         if kinds[command] == "record":
-            shutil.rmtree(project.path / "baselines")
+            next(project.path.glob("baselines/*/*.json")).unlink()
         status, output = shell(command)
         assert status == (kinds[command] == "reproduce"), f"{command}\n{output}"
         expected = {"bisect": culprit, "diff": "+    time.sleep(0.05", "waive": "waived"}

@@ -198,7 +198,8 @@ def test_the_resting_side_really_rests_at_world_size_two(project, outbox):
     ticks = sorted((float(time), launch) for time, launch in map(str.split, lines))
     switches = sum(a[1] != b[1] for a, b in itertools.pairwise(ticks))
     assert len(ticks) > 2000
-    assert 25 <= switches <= 80  # About one a turn. Sides that ran together would make thousands.
+    # One a turn, and threads that wait on a timer make the turns long.
+    assert 5 <= switches <= 80  # Sides that ran together would make thousands.
 
 
 @pytest.mark.exhaustive

@@ -110,6 +110,8 @@ def _words(job: Job) -> list[str]:
     if not command.starts_ranks or job.runs_alone:
         return [sys.executable, *command.words]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={case.nodes}"]
+    if not job.rendezvous:
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [*torchrun, f"--nproc-per-node={case.local_world_size}", *command.words]
 
 

@@ -33,10 +33,13 @@ def keep_apart(job: Job) -> None:
             named["port"] = named["port"] and _own_port(job, named["port"], free_port())
             if job.runs_alone:
                 named["wait_for_workers"] = False
-            if we_start_ranks and named.get("is_master") and not named.get("multi_tenant"):
+            is_local = named["host_name"] in ("127.0.0.1", "localhost")
+            if we_start_ranks and named.get("is_master") and is_local:
                 # By itself, the store would listen on every interface.
-                listener = socket.create_server(("127.0.0.1", named["port"]))
-                named["master_listen_fd"] = listener.detach()
+                with suppress(OSError):  # A second store on the port shares the first one's server.
+                    listener = socket.create_server(("127.0.0.1", named["port"]))
+                    named["port"] = listener.getsockname()[1]
+                    named["master_listen_fd"] = listener.detach()
             create(store, **named)
         _own_port(job, store.port, store.port)  # Its peers may be told the port that it got.
 
