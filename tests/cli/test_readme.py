@@ -1,6 +1,5 @@
 """Every command in the README, but for those that install the package and run these tests."""
 
-import gzip
 import os
 import re
 import shlex
@@ -15,6 +14,18 @@ ROOT = Path(__file__).parents[2]
 BLOCKS = re.findall(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 COMMANDS = [shlex.join(shlex.split(x, comments=True)) for x in "".join(BLOCKS).splitlines()]
 [SCRIPT] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+SCRIPT = SCRIPT.replace("import torch", "import torch, transformers")
+TRACED = """
+import torch
+from torch.profiler import profile, schedule
+
+save = lambda done: done.export_chrome_trace("trace.json.gz")
+with profile(schedule=schedule(wait=0, warmup=1, active=3, repeat=1), on_trace_ready=save) as run:
+    for _ in range(4):
+        torch.ones(256, 256) @ torch.ones(256, 256)
+        run.step()
+"""
+SLOW_IMPORT = "import time; time.sleep(3)"
 SLOW_LINE = "    medians = [p.grad.abs().median().item() for p in model.parameters()]\n"
 # In the README's order: each command's status, and what it must say.
 IN_A_PROJECT = {
@@ -41,18 +52,6 @@ def shell(command, **how):
     return done.returncode, done.stdout + done.stderr
 
 
-def write_trace(path):
-    import torch
-
-    steps = torch.profiler.schedule(wait=0, warmup=1, active=3)
-    with torch.profiler.profile(schedule=steps) as profile:
-        for _ in range(4):
-            torch.ones(256, 256) @ torch.ones(256, 256)
-            profile.step()
-    profile.export_chrome_trace(str(path.with_suffix("")))
-    path.write_bytes(gzip.compress(path.with_suffix("").read_bytes()))
-
-
 def test_no_command_is_left_out():
     assert sorted(COMMANDS) == sorted([*IN_A_PROJECT, *SUITE, *ELSEWHERE])
 
@@ -61,12 +60,12 @@ def test_no_command_is_left_out():
 @pytest.mark.usefixtures("two_cores")
 def test_the_commands_for_a_project(project, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    write_wheel(tmp_path, "transformers", "4.57.1", [], {"transformers/__init__.py": ""})
+    write_wheel(tmp_path, "transformers", "4.57.1", [], {"transformers/__init__.py": SLOW_IMPORT})
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     project.write("train.sh", "#!/bin/sh\npython train.py\n").chmod(0o755)
     project.write("train.py", SCRIPT)
-    write_trace(project.path / "trace.json.gz")
+    subprocess.run([sys.executable, "-c", TRACED], check=True)
     project.commit()
     project.git("tag", "v1.4")
     project.write(

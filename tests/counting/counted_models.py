@@ -122,6 +122,8 @@ def labelled(torch, model):
         assert len(x.masked_select(labels[:, None] == 0)) == LENGTH // 4 * WIDTH
         if not (x.abs() >= 0).all():
             raise ValueError("a check that passes in any sane run")
+        if not x.isfinite().all():
+            x = x.clamp(-1, 1)
         return head(x[labels >= 0])
 
     return step

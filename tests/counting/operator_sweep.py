@@ -1,20 +1,19 @@
 """Take torch's own samples of every operator through the counter, on a simulated card.
 
 It prints a line of JSON for each operator, with the FLOPs that were counted and those that the
-simulated cuBLAS was asked for.
+simulated cuBLAS was asked for. A crash ends it, and the simulator names the operator.
 """
 
 import ctypes
 import gc
 import itertools
 import json
-import os
 import sys
 import warnings
 
 import torch
-import torch._inductor.runtime.triton_heuristics  # Once, and not in each fork.
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pytest_hwbench import Case
@@ -37,9 +36,7 @@ def run(info, sample):
         torch.autograd.backward(wanted, list(map(torch.ones_like, wanted)))
 
 
-def check(info, samples):
-    job = Job(case=Case(device="a100"), factory=None, simulated=True)
-    counter = WorkCounter(job, CudaBackend(job))
+def check(counter, info, samples):
     asked = ctypes.c_double.in_dll(ctypes.CDLL(None), "hwbench_products")
     found = {"operator": info.full_name, "counted": [], "asked": [], "named": [], "errors": []}
     for sample in samples:
@@ -61,16 +58,13 @@ def check(info, samples):
 warnings.simplefilter("ignore")
 torch.set_num_threads(1)
 
-gc.freeze()
+job = Job(case=Case(device="a100"), factory=None, counted=True)
+with torch.backends.__allow_nonbracketed_mutation():  # torch's test library has frozen the flags.
+    counter = WorkCounter(job, CudaBackend(job))
 for info in op_db:
-    if not info.supports_dtype(torch.float32, "cpu") or info.name not in (
-        sys.argv[1:] or [info.name]
-    ):
-        continue
-    if child := os.fork():
-        if os.waitpid(child, 0)[1]:
-            print(json.dumps({"operator": info.full_name, "crashed": True}), flush=True)
-        continue
-    made = info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd)
-    print(json.dumps(check(info, list(itertools.islice(made, SAMPLES)))), flush=True)
-    os._exit(0)
+    if info.supports_dtype(torch.float32, "cpu") and info.name in (sys.argv[1:] or [info.name]):
+        gc.freeze()
+        with _disable_current_modes():
+            made = info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd)
+            samples = list(itertools.islice(made, SAMPLES))
+        print(json.dumps(check(counter, info, samples)), flush=True)

@@ -20,7 +20,8 @@ def usual_answer(call: Call) -> bool | None:
         one, other = arguments[:2]
         if one is other:
             return name == "eq"
-        if isinstance(other, float) and math.isinf(other) and one.numel() == 1:
+        # `isfinite` asks the first of these. A mask may well hold minus infinity.
+        if isinstance(other, float) and math.isinf(other) and (other > 0 or one.numel() == 1):
             return name == "ne"
     return None
 
