@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_hwbench.records.judgement import Culprit
 from pytest_hwbench.records.profile import Line
 
 _CONTEXT_LINES = 2
@@ -31,6 +32,21 @@ def hunk(old_tree: Path, new_tree: Path, lines: Sequence[Line]) -> str | None:
             if found := _nearest(old, new, line):
                 return found
     return None
+
+
+def edits_first(culprits: Sequence[Culprit]) -> list[Culprit]:
+    """Put an edited line before its callers, and show each hunk once."""
+    callers = [line for each in culprits if _is_edited(each) for line in each.callers]
+    shown: list[Culprit] = []
+    for culprit in sorted(culprits, key=lambda x: x.source in callers and not _is_edited(x)):
+        is_repeat = any(culprit.diff == earlier.diff for earlier in shown)
+        shown.append(culprit.model_copy(update={"diff": None}) if is_repeat else culprit)
+    return shown
+
+
+def _is_edited(culprit: Culprit) -> bool:
+    added = [row[1:].strip() for row in (culprit.diff or "").splitlines() if row.startswith("+")]
+    return bool(culprit.source.text) and any(row.startswith(culprit.source.text) for row in added)
 
 
 def _read(path: Path) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_hwbench.diagnosis.edits import edits
-from pytest_hwbench.diagnosis.hunks import hunk, with_text
+from pytest_hwbench.diagnosis.hunks import edits_first, hunk, with_text
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.records.judgement import Culprit
 from pytest_hwbench.records.measurement import Difference
@@ -34,7 +34,7 @@ def with_sources(
         diff = hunk(old, new, [source, *culprit.callers]) if old else culprit.diff
         return culprit.model_copy(update={"source": source, "diff": diff})
 
-    culprits = list(map(with_diff, comparison.judgement.culprits))
+    culprits = edits_first(list(map(with_diff, comparison.judgement.culprits)))
     return comparison.model_copy(
         update={
             "judgement": comparison.judgement.model_copy(update={"culprits": culprits}),

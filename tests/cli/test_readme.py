@@ -33,7 +33,7 @@ IN_A_PROJECT = {
     "hwbench run --device a100 --hw-count --compare-ref main train.py": (1, "train.py:13"),
     "hwbench run train.py": (0, "train.py:13"),
     "hwbench run --compare-package transformers==4.57.1 train.py": (0, "transformers==4.57.1"),
-    "hwbench explain trace.json.gz": (0, "aten::mm"),
+    "hwbench explain trace.json.gz": (0, "aten::matmul"),
     "hwbench init --script -- ./train.sh": (0, "wrote .github/workflows/hwbench.yml"),
     "hwbench bisect v1.4 main -k test_script": (0, "Log the gradients"),
     "hwbench health": (0, "healthy"),
@@ -67,14 +67,15 @@ def test_the_commands_for_a_project(project, monkeypatch, tmp_path):
     project.write("train.py", SCRIPT)
     subprocess.run([sys.executable, "-c", TRACED], check=True)
     project.commit()
-    project.git("tag", "v1.4")
     project.write(
         "train.py", SCRIPT.replace("    optimizer.step", SLOW_LINE + "    optimizer.step")
     )
     for command, (status, words) in IN_A_PROJECT.items():
         if "bisect" in command:
+            project.git("add", "benchmarks")
+            project.git("commit", "--message=Gate the script")
+            project.git("tag", "v1.4")
             project.git("commit", "train.py", "--message=Log the gradients")
-            project.commit()
         found, output = shell(command)
         assert (found, words in output) == (status, True), f"{command}\n{output}"
 

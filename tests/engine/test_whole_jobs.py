@@ -85,7 +85,7 @@ def test_a_slow_start_is_named_against_a_stored_baseline(engine, tmp_path):
     slow = replace(
         slow, job=replace(slow.job, command=replace(slow.job.command, arguments=["none"]))
     )
-    case = engine.run(slow, StoredBaseline(tmp_path))
+    case = engine.run(slow, StoredBaseline(tmp_path), launches=None)
     assert named(case) == ("job.py", "build", "time.sleep(6)")
     assert case.metrics["seconds_to_first_step"].verdict == "regressed"
 
