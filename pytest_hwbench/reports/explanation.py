@@ -91,7 +91,10 @@ def headlines(case: CaseResult) -> list[str]:
         elif could_not_be_measured(judgement, case.policy):
             figure = f"it could not be measured in this noise: {signed_change(change)}"
         threshold = percent(case.policy.threshold)
-        found.append(f"{'throughput ' if found else ''}{figure}, threshold {threshold}")
+        speed = judgement.metrics.get(THROUGHPUT)
+        # A warning about another metric must not come before what failed.
+        place = len(found) - len(judgement.warnings) * bool(speed and speed.verdict == "regressed")
+        found.insert(place, f"{'throughput ' if found else ''}{figure}, threshold {threshold}")
     return found
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_hwbench.records.judgement import Policy
 from pytest_hwbench.records.results import Results
+from pytest_hwbench.reports.explanation import headlines
 from pytest_hwbench.reports.terminal import results_report
 from pytest_hwbench.verdict.judge import compare_stored, conclude
 
@@ -94,3 +95,10 @@ def test_a_slower_host_excuses_only_a_case_that_it_bounds(report, share, seconds
     before, after = {"host_share": share}, {"host_share": share, "probes": probes}
     _, text = report({"each_launch": before}, {"each_launch": after}, seconds)
     assert all(each in text for each in [f"] {verdict}: ", *words])
+
+
+def test_a_failure_leads_with_what_failed_and_not_with_a_warning(measured):
+    slower = measured([0.2] * 5, **FALLING_BACK)
+    found = compare_stored(measured([0.1] * 5), slower, Policy(), [])
+    first, second = headlines(conclude(slower, found, Policy()))
+    assert (first[:23], second[:20]) == ("throughput 50.0% slower", "operators newly fall")
