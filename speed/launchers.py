@@ -32,7 +32,12 @@ _COMMANDS = {
     "Lightning": "python logged.py lightning",
     "srun": "srun -N1 -n2 python logged.py slurm",
 }
-_ATTACH_ROUNDS = 40
+# It ends with an error that holds its figure, since a launch's output is shown only then.
+_STARTS = """
+import statistics, subprocess, sys, timeit
+times = timeit.repeat(lambda: subprocess.run([sys.executable, "-c", "pass"]), number=1, repeat=40)
+sys.exit(f"a start takes {statistics.median(times)} s")
+"""
 
 
 def _ratio(command: str, folder: Path, pairs: int) -> list[float]:
@@ -57,23 +62,17 @@ def _ratio(command: str, folder: Path, pairs: int) -> list[float]:
 
 
 def _attach_seconds(folder: Path) -> float:
-    """What a Python that imports no torch gains, inside a launch, from attaching."""
-    (folder / "attach.py").write_text(
-        f"""
-import os, statistics, subprocess, sys, time
-bare = {{k: v for k, v in os.environ.items() if not k.startswith(("HWBENCH", "PYTHONPATH"))}}
-def seconds(environ):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "pass"], env=environ)
-    return time.perf_counter() - start
-added = [seconds(os.environ) - seconds(bare) for _ in range({_ATTACH_ROUNDS})]
-sys.exit(f"attaching adds {{statistics.median(added)}} s")
-"""
-    )
-    # The launch is never paused, and ends with an error that holds its figure.
-    gate = [sys.executable, "-m", "pytest_hwbench.cli", "run", "--hw-whole-launches", "attach.py"]
-    output = subprocess.run(gate, cwd=folder, capture_output=True, text=True).stdout
-    return float(re.findall(r"attaching adds ([\d.]+) s", output)[0])
+    """What a Python that imports no torch gains in a launch, over one just before and after."""
+    (folder / "starts.py").write_text(_STARTS)
+
+    def seconds(*words: str) -> float:
+        command = [sys.executable, *words, "starts.py"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        return float(re.findall(r"a start takes ([\d.]+) s", done.stdout + done.stderr)[0])
+
+    before = seconds()
+    inside = seconds("-m", "pytest_hwbench.cli", "run", "--hw-whole-launches")
+    return inside - (before + seconds()) / 2
 
 
 def main() -> None:
