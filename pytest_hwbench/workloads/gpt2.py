@@ -123,11 +123,20 @@ def _blocks(case: Case, tokenizer: str) -> Blocks:
 def _training(
     case: Case, size: Size, dropout: float | None, checkpoint: str | None, stream: Stream
 ) -> Training:
+    model, notes = _model(size, dropout_or(0.1, dropout), checkpoint)
+    training = block_training(case, model, stream, size, size.vocabulary)
+    return replace(training, notes=[*stream.notes, *notes])
+
+
+def block_training(
+    case: Case, model: nn.Module, stream: Stream, size: TransformerSize, outputs: int
+) -> Training:
+    """Predicting each block's next tokens. `outputs` are those of the maps outside the layers."""
+
     def flops(batch: Batch) -> int:
         samples, length = batch["input_ids"].shape
-        return samples * (size.layer_flops(length) + size.projection_flops(length, size.vocabulary))
+        return samples * (size.layer_flops(length) + size.projection_flops(length, outputs))
 
-    model, notes = _model(size, dropout_or(0.1, dropout), checkpoint)
     return Training(
         model=model,
         batches=stream.batches,
@@ -136,7 +145,7 @@ def _training(
         max_grad_norm=MAX_GRAD_NORM,
         flops=flops,
         epoch_samples=stream.epoch_samples,
-        notes=[*stream.notes, *notes],
+        notes=stream.notes,
     )
 
 

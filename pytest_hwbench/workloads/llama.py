@@ -14,11 +14,9 @@ from pytest_hwbench.names import Scale
 from pytest_hwbench.workloads.checkpoints import build_model, require_seeded
 from pytest_hwbench.workloads.data.data_sets import WIKITEXT_103
 from pytest_hwbench.workloads.data.feed import Stream
-from pytest_hwbench.workloads.data.order import Batch
 from pytest_hwbench.workloads.data.text import Blocks
-from pytest_hwbench.workloads.gpt2 import block_loss
-from pytest_hwbench.workloads.optimizers import adamw
-from pytest_hwbench.workloads.transformer import MAX_GRAD_NORM, TransformerSize
+from pytest_hwbench.workloads.gpt2 import block_training
+from pytest_hwbench.workloads.transformer import TransformerSize
 
 _ATTENTION = "hwbench_grouped"
 
@@ -77,21 +75,8 @@ SIZES: dict[Scale, Size] = {
 def causal_lm(case: Case, *, tokenizer: str) -> Training:
     size = SIZES[case.scale]
     stream = blocks(case, size, size.length, tokenizer)
-
-    def flops(batch: Batch) -> int:
-        samples, length = batch["input_ids"].shape
-        return samples * (size.layer_flops(length) + size.projection_flops(length, size.vocabulary))
-
-    return Training(
-        model=built(LlamaForCausalLM, size),
-        batches=stream.batches,
-        loss=block_loss,
-        optimizer=adamw(case, size.learning_rate),
-        max_grad_norm=MAX_GRAD_NORM,
-        flops=flops,
-        epoch_samples=stream.epoch_samples,
-        notes=stream.notes,
-    )
+    model = built(LlamaForCausalLM, size)
+    return block_training(case, model, stream, size, size.vocabulary)
 
 
 def continuation(case: Case, *, tokenizer: str, new_tokens: int | None) -> Generation:

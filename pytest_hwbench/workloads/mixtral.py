@@ -12,10 +12,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from pytest_hwbench.case import Case, Training
 from pytest_hwbench.errors import HwbenchError
 from pytest_hwbench.workloads import llama
-from pytest_hwbench.workloads.data.order import Batch
-from pytest_hwbench.workloads.gpt2 import block_loss
-from pytest_hwbench.workloads.optimizers import adamw
-from pytest_hwbench.workloads.transformer import MAX_GRAD_NORM
+from pytest_hwbench.workloads.gpt2 import block_training
 
 EXPERTS, CHOSEN = 8, 2
 # A token meets as many weights in a layer as it does in the Llama-style model.
@@ -34,23 +31,9 @@ def causal_lm(case: Case, *, tokenizer: str) -> Training:
     model = llama.built(MixtralForCausalLM, size, routing)
     ExpertsInterface.register("each_in_turn", _each_in_turn)
     model.set_experts_implementation("each_in_turn")
-
-    def flops(batch: Batch) -> int:
-        samples, length = batch["input_ids"].shape
-        met = replace(size, feed_forward=CHOSEN * size.feed_forward)
-        outputs = size.vocabulary + size.layers * EXPERTS
-        return samples * (met.layer_flops(length) + size.projection_flops(length, outputs))
-
-    return Training(
-        model=model,
-        batches=stream.batches,
-        loss=block_loss,
-        optimizer=adamw(case, size.learning_rate),
-        max_grad_norm=MAX_GRAD_NORM,
-        flops=flops,
-        epoch_samples=stream.epoch_samples,
-        notes=stream.notes,
-    )
+    met = replace(size, feed_forward=CHOSEN * size.feed_forward)
+    outputs = size.vocabulary + size.layers * EXPERTS  # Each router is one more small map.
+    return block_training(case, model, stream, met, outputs)
 
 
 def _each_in_turn(experts: MixtralExperts, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
