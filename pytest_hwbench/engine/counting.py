@@ -19,6 +19,7 @@ from pytest_hwbench.planning.prediction import estimate, with_predictions
 from pytest_hwbench.processes.workers import WorkerError
 from pytest_hwbench.records.baselines import BaselineStore
 from pytest_hwbench.records.counts import CardEstimate, Count
+from pytest_hwbench.records.profile import Counts
 from pytest_hwbench.records.results import CaseResult, Comparison
 from pytest_hwbench.registry.metrics import PEAK_MEMORY
 from pytest_hwbench.verdict import counts
@@ -125,7 +126,7 @@ class Counting:
         if found.counts.unknown_reads:
             self._check_values_are_idle(side, steps, found.counts)
         runner, turn, case = found.runner, found.turn, side.job.case
-        work = runner.work
+        work, stored = runner.work, stored_counts(found.counts)
         self._ready.append(runner.ready)
         if side.label == self._request.side.label:
             self._context = RunContext.of(self._request, self._host, runner.ready.world_size)
@@ -147,8 +148,8 @@ class Counting:
             formula_flops=None if None in turn.flops else fmean(x or 0 for x in turn.flops),
             losses=[] if side.job.simulated else [x for x in turn.losses if x is not None],
             notes=[*runner.ready.facts.notes, *found.counts.notes],
-            estimates=self._estimates(side, found) if side.job.simulated else [],
-            counts=stored_counts(found.counts),
+            estimates=self._estimates(side, found, stored) if side.job.simulated else [],
+            counts=stored,
         )
 
     def _launch(self, side: Side, steps: int) -> _Counted:
@@ -188,13 +189,13 @@ class Counting:
             "CPU, or time it"
         )
 
-    def _estimates(self, side: Side, found: _Counted) -> list[CardEstimate]:
+    def _estimates(self, side: Side, found: _Counted, stored: Counts) -> list[CardEstimate]:
         case, models = side.job.case, self._hosts.models_for(self._case)
         is_script = side.job.command is not None
         batch = round(fmean(found.turn.samples)) if is_script else case.batch_size
         return [
             estimate(
-                stored_counts(found.counts),
+                stored,
                 found.counts,
                 name,
                 models[name],

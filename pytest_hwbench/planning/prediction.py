@@ -18,7 +18,7 @@ from pytest_hwbench.planning.step_time import (
 from pytest_hwbench.records.counts import Bound, CardEstimate, Count, Prediction
 from pytest_hwbench.records.profile import Counts, Kernel
 from pytest_hwbench.records.results import CaseResult
-from pytest_hwbench.registry.devices import Card
+from pytest_hwbench.registry.devices import CONTEXT_BYTES, Card
 from pytest_hwbench.registry.metrics import KERNEL_LAUNCHES, PEAK_MEMORY
 from pytest_hwbench.worker.protocol import RankCounts
 
@@ -29,11 +29,9 @@ _LEAST_SHARE = 0.05
 _BORROWED_KINDS = ("efficient attention", "flex attention")
 """They are given the constants of other kernels."""
 
-# Assumptions, which no real card has checked.
+# An assumption, which no real card has checked.
 _USABLE_SHARE = 0.93
 """The driver keeps some memory, and the allocator's blocks are never all full."""
-_CONTEXT_BYTES = 2**29
-"""A CUDA context's, and as much again for NCCL's buffers."""
 
 
 def predict(
@@ -160,7 +158,7 @@ def estimate(
     waits_for_host = times.host[0] > sum(seconds.values())
     bound = "launches" if waits_for_host else max(seconds, key=lambda each: seconds[each])
     seconds["launches"] = times.host[0]
-    room = int(_USABLE_SHARE * (card.memory_gib << 30)) - _CONTEXT_BYTES * min(world_size, 2)
+    room = int(_USABLE_SHARE * (card.memory_gib << 30)) - CONTEXT_BYTES * min(world_size, 2)
     return CardEstimate(
         card=name,
         bound=bound,

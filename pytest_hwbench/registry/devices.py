@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from pytest_hwbench.precisions import NUMBER_FORMATS
 from pytest_hwbench.registry import Registry
 
+CONTEXT_BYTES = 2**29
+"""What a CUDA context is assumed to take of a card. NCCL's buffers take as much again."""
+
 
 class Card(NamedTuple):
     """A GPU, or the part of a chip that one rank uses, with its dense peaks."""

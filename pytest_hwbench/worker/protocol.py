@@ -444,8 +444,8 @@ class Turn:
     profile: RankProfile | None = None
     counts: RankCounts | None = None
     recompilations: list[Recompiled] = field(default_factory=list)
-    device_memory_bytes: int = 0
     held_bytes: int = 0
+    device_memory_bytes: int = 0
     """In a whole job, what is in use now. The next two are its totals so far."""
     evaluations: int = 0
     checkpoints: int = 0

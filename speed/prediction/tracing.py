@@ -38,7 +38,7 @@ class Tracer(TorchDispatchMode):
         if call.operator.works and any(x.is_cuda for x in [*call.inputs, *call.made]):
             products = arithmetic.products(call, lambda _: None) or []
             precision = precision_of(call.factor, call.operator.name) if products else ""
-            self.tally.kernels.update(kernels(call, products, precision))
+            self.tally.kernels.update(kernels(call, products, precision, call.bytes_moved()))
         return call.result
 
 

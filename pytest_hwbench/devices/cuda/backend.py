@@ -14,14 +14,13 @@ from typing import Any
 import torch
 
 from pytest_hwbench.errors import HwbenchError
+from pytest_hwbench.registry.devices import CONTEXT_BYTES
 from pytest_hwbench.worker.backend import Backend
 from pytest_hwbench.worker.batches import map_tensors
 from pytest_hwbench.worker.protocol import SIMULATED_GPUS, Job
 
 _SHORT_QUEUE_SECONDS = 2e-4
 _QUEUE_SAMPLE_SECONDS = 1e-3
-_CONTEXT_BYTES = 2**29
-"""An assumption, and as much again for NCCL's buffers."""
 
 
 class CudaBackend(Backend):
@@ -164,7 +163,7 @@ class CudaBackend(Backend):
 
     def held_bytes(self) -> int:
         contexts = 2 if torch.distributed.is_initialized() else 1
-        return torch.cuda.max_memory_reserved() + contexts * _CONTEXT_BYTES
+        return torch.cuda.max_memory_reserved() + contexts * CONTEXT_BYTES
 
     def follow_allocations(self) -> None:
         # Not at once, since a script may make settings before CUDA starts.

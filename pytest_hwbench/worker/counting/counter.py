@@ -197,14 +197,14 @@ class WorkCounter(TorchDispatchMode):
         self._count_arithmetic(running, products, precision)
         if not self._tally:
             return
-        running.kernels += kernels(call, products or [], precision)
-        uploaded = call.uploaded()
+        moved, uploaded = call.bytes_moved(), call.uploaded()
+        running.kernels += kernels(call, products or [], precision, moved)
         counts[UPLOADS] = len(uploaded)
         counts[PAGEABLE_BYTES] = sum(size_in_bytes(x) for x in uploaded if not x.is_pinned())
         if call.operator.is_collective:
             counts[COLLECTIVE_BYTES] = call.collective_bytes()
         else:
-            counts[BYTES_MOVED] = call.bytes_moved()
+            counts[BYTES_MOVED] = moved
         if not self._observed:
             reads = torch.Tag.data_dependent_output in call.operator.tags
             counts[HOST_SYNCS if reads else KERNEL_LAUNCHES] = 1

@@ -47,8 +47,11 @@ def precision_of(tensor: Tensor, operator: str) -> str:
     return "tf32" if setting.fp32_precision == "tf32" else "fp32"
 
 
-def kernels(call: Call, products: Sequence[Product], precision: str) -> Iterator[Kernel]:
-    name, moved = call.operator.short_name, call.bytes_moved()
+def kernels(
+    call: Call, products: Sequence[Product], precision: str, moved: int
+) -> Iterator[Kernel]:
+    """`moved` is the call's bytes."""
+    name = call.operator.short_name
     if call.operator.is_collective:
         yield from _collective(call)
     elif products:
